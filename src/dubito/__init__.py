@@ -1,0 +1,1 @@
+"""Where a vision model is wrong and what it has never seen, at about the cost of one forward pass."""

@@ -1,0 +1,1 @@
+"""What every other layer shares: protocols, running statistics, results and seeds."""

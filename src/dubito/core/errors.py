@@ -1,0 +1,11 @@
+"""The one exception that users are meant to read."""
+
+
+class DubitoError(ValueError):
+    """Bad input. The message is one line: what was found, what was expected and what to try."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut down to fit inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".:") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Images, videos and labelled data sets, as users have them."""
