@@ -71,7 +71,9 @@ def car(rng: Generator, oncoming: bool) -> CarSkin:
 
     cabin = length - bonnet - (0.2 if oncoming else 0.9)
     side_windows = Texture(cabin, cabin_height, 60, paint, cutout=True)
-    side_windows.polygon(paint, (0, 0), (cabin, 0), (cabin - 0.6, cabin_height), (rake, cabin_height))
+    side_windows.polygon(
+        paint, (-0.05, 0), (cabin, 0), (cabin - 0.6, cabin_height), (rake - 0.05, cabin_height)
+    )
     side_windows.polygon(GLASS, (0.25, 0.04), (cabin - 0.2, 0.04), (cabin - 0.68, top), (rake + 0.1, top))
     side_windows.box(cabin / 2, 0, 0.1, top, 24)
 

@@ -41,7 +41,8 @@ class Canvas:
         self.image = background
         self.inverse_depth = np.zeros(background.shape[:2], np.float32)
         self.owner = np.zeros(background.shape[:2], np.int32)
-        self._rows, self._columns = (np.arange(length, dtype=np.float32) for length in self.owner.shape)
+        self._rows = np.arange(background.shape[0], dtype=np.float32)
+        self._columns = np.arange(background.shape[1], dtype=np.float32)
 
     def draw(self, panels: list[Panel], camera: Camera, time: float) -> None:
         edges = np.array([(panel.across, panel.up, panel.corner) for panel in panels], float)

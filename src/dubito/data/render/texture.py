@@ -28,7 +28,7 @@ class Texture:
         self.texels = np.empty((round(height * density), round(width * density), 4), np.uint8)
         # A cutout starts transparent but tinted, since filtering bleeds that colour into its outline.
         cv2.rectangle(self.texels, (0, 0), self.texels.shape[1::-1], _rgba(colour, 0 if cutout else 255), -1)
-        self._levels = {(0, 0): self.texels}
+        self._levels: dict[tuple[int, int], np.ndarray] = {(0, 0): self.texels}
 
     def box(self, left: float, bottom: float, width: float, height: float, colour: ArrayLike) -> None:
         corners = self._texel((left, bottom)), self._texel((left + width, bottom + height))
@@ -49,7 +49,7 @@ class Texture:
         """Multiply the colour by anything that broadcasts to (H, W)."""
         gain = np.broadcast_to(gain, self.texels.shape[:2]).astype(np.float32)
         gains = cv2.merge([gain, gain, gain, np.ones_like(gain)])
-        self.texels[:] = cv2.multiply(self.texels, gains, dtype=cv2.CV_8U)
+        cv2.multiply(self.texels, gains, dst=self.texels, dtype=cv2.CV_8U)
 
     def weather(self, rng: np.random.Generator, strength: float, *cell_sizes: float) -> None:
         self.shade(1 + strength * noise(rng, self.texels.shape, *cell_sizes))
