@@ -1,0 +1,151 @@
+"""Finding the images and videos that a user points at, and a distinct output name for each."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from dubito.core.errors import DubitoError
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".gif", ".ppm", ".pgm"}
+)
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv"}
+)
+_DIGITS = re.compile(r"(\d+)")
+
+
+@dataclass(frozen=True)
+class Input:
+    """A file to process. `name` is its relative output path: append a suffix, since it may hold dots."""
+
+    path: Path
+    name: PurePosixPath
+    is_video: bool
+
+
+def natural_key(name: str | os.PathLike[str]) -> tuple[list[str | int], str]:
+    """A sort key that ignores case and puts frame2 before frame10."""
+    text = os.fspath(name)
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(_DIGITS.split(text.casefold()))], text
+
+
+def find_inputs(paths: Sequence[Path], *, exclude: Path | None = None) -> list[Input]:
+    """Every image and video among `paths` and below them, once each, leaving out the folder `exclude`."""
+    found: dict[str, tuple[Path, _Name]] = {}
+    excluded = {exclude.resolve()} if exclude is not None else set()
+    for given in map(Path, paths):
+        if not given.exists():
+            raise DubitoError(f"{given} does not exist. Check the path.")
+        resolved = given.resolve()
+        if any(map(resolved.is_relative_to, excluded)):
+            continue
+        above = Path(os.path.normpath(given.absolute())).parts[1:]
+        if not given.is_dir():
+            found.setdefault(str(resolved), (given, _Name(above, 1, given.suffix)))
+            continue
+        for below, real in _walk(given, IMAGE_SUFFIXES | VIDEO_SUFFIXES, excluded):
+            path = given.joinpath(*below)
+            found.setdefault(real, (path, _Name(above + below, len(below), path.suffix)))
+    if not found:
+        outside = f" outside the output folder {exclude}" if exclude is not None else ""
+        raise DubitoError(
+            f"Found no images or videos in {', '.join(map(str, paths[:3])) or 'an empty list'}{outside}. "
+            "Give files such as .jpg, .png or .mp4, or a folder that holds them."
+        )
+    names = _distinct([name for _, name in found.values()])
+    return [
+        Input(path, PurePosixPath(name), is_video=path.suffix.lower() in VIDEO_SUFFIXES)
+        for (path, _), name in zip(found.values(), names, strict=True)
+    ]
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The images in a folder and below it, in natural order."""
+    return [folder.joinpath(*below) for below, _ in _walk(folder, IMAGE_SUFFIXES)]
+
+
+def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    """A folder's entries in natural order, without the hidden ones that file managers leave behind."""
+    try:
+        with os.scandir(folder) as entries:
+            visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+    except OSError as error:
+        raise DubitoError(f"Cannot list {folder} ({error.strerror}). Check the path.") from error
+    return sorted(visible, key=lambda entry: natural_key(entry.name))
+
+
+def _walk(
+    top: Path, suffixes: Collection[str], excluded: Collection[Path] = ()
+) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each file's path parts below `top`, and its real path. Links are followed, but not in circles."""
+    closed = set(excluded)
+
+    def visit(folder: Path, below: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+        closed.add(folder)
+        for entry in visible_entries(folder):
+            real = os.path.realpath(entry) if entry.is_symlink() else entry.path
+            if entry.is_dir():
+                if Path(real) not in closed:
+                    yield from visit(Path(real), (*below, entry.name))
+            elif entry.name[entry.name.rfind(".") :].lower() in suffixes:
+                yield (*below, entry.name), real
+        closed.remove(folder)
+
+    return visit(top.resolve(), ())
+
+
+@dataclass
+class _Name:
+    """The last `depth` parts of an absolute path, without the ending `dropped`."""
+
+    parts: tuple[str, ...]
+    depth: int
+    dropped: str
+
+    def __str__(self) -> str:
+        return "/".join(self.parts[-self.depth :]).removesuffix(self.dropped)
+
+
+def _fold(name: str) -> str:
+    """macOS and Windows take names that differ only in case or in how accents are encoded as one."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _lengthen(rivals: list[_Name]) -> bool:
+    """Give equal names back their extension or one more parent. False if neither can tell them apart."""
+    if len({name.dropped.lower() for name in rivals}) > 1:
+        for name in rivals:
+            name.dropped = ""
+        return True
+    if len({_fold("/".join(name.parts)) for name in rivals}) == 1:
+        return False
+    shortened = [name for name in rivals if name.depth < len(name.parts)]
+    for name in shortened:
+        name.depth += 1
+    return bool(shortened)
+
+
+def _distinct(names: list[_Name]) -> list[str]:
+    while True:
+        groups = defaultdict(list)
+        for name in names:
+            groups[_fold(str(name))].append(name)
+        if not sum(_lengthen(rivals) for rivals in groups.values() if len(rivals) > 1):
+            break
+    # What still clashes differs only in case, so all but the first get a number.
+    taken, distinct = set(groups), []
+    for name in names:
+        text = str(name)
+        if groups[_fold(text)][0] is not name:
+            copy = 2
+            while _fold(f"{text}~{copy}") in taken:
+                copy += 1
+            text = f"{text}~{copy}"
+            taken.add(_fold(text))
+        distinct.append(text)
+    return distinct
