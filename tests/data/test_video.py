@@ -78,7 +78,7 @@ def test_colour_tags(tmp_path, matrix, red, blue, colour_range, black, luma_span
     u, v = (b - y) / (2 - 2 * blue), (r - y) / (2 - 2 * red)
     yuv = np.rint([black + luma_span * y, 128 + chroma_span * u, 128 + chroma_span * v])
     (frame,) = read(encode(tmp_path / "a.mp4", [flat(yuv)], tags=(matrix, colour_range)))
-    assert frame.image[16, 16].tolist() == pytest.approx(COLOUR, abs=3)
+    assert frame.image[16, 16].tolist() == pytest.approx(COLOUR, abs=1)
 
 
 @pytest.mark.parametrize("name, codec", [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.avi", "mpeg4")])
@@ -103,6 +103,16 @@ def test_healthy_videos_shorter_than_their_header_are_accepted(tmp_path):
         assert len(list(reader)) == reader.frame_count == 35
     with VideoReader(encode(tmp_path / "long sound.mkv", NOISE, sound_seconds=5)) as reader:
         assert (len(list(reader)), reader.frame_count, reader.fps) == (60, None, 30)
+
+
+def test_an_edit_list_may_trim_the_end(tmp_path):
+    path = encode(tmp_path / "a.mp4", NOISE)
+    content = bytearray(path.read_bytes())
+    milliseconds = content.index(b"elst") + 12
+    content[milliseconds : milliseconds + 4] = (500).to_bytes(4)
+    path.write_bytes(content)
+    with VideoReader(path) as reader:
+        assert len(list(reader)) == reader.frame_count == 15
 
 
 def test_time_keeps_rising_across_joined_recordings(tmp_path):

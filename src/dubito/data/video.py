@@ -10,12 +10,14 @@ from typing import Self
 import av
 import cv2
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 
 from dubito.core.errors import DubitoError
 
 # FFmpeg would also play text files, single images and playlists that point at the network.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,asf,flv,ogg,mxf,gif,h264,hevc,mpegvideo,yuv4mpegpipe"
+# The default conversion is no faster, and comes out a level too dark.
+_EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _DEFAULT_FPS = 30
 _TICK = Fraction(1, 90_000)
 _BT709 = 1  # FFmpeg's code for the matrix, the primaries and the transfer curve alike
@@ -85,7 +87,7 @@ class VideoReader:
             else:
                 time += 1 / self.fps
                 origin = None if frame.time is None else frame.time - time
-            rgb = reformatter.reformat(frame, format="rgb24", src_color_range=frame.color_range).to_ndarray()
+            rgb = reformatter.reformat(frame, format="rgb24", interpolation=_EXACT).to_ndarray()
             yield Frame(np.ascontiguousarray(np.rot90(rgb, round(frame.rotation / 90))), count, time)
             count += 1
         if damage or not count:
