@@ -1,6 +1,4 @@
 import struct
-import subprocess
-import sys
 import zlib
 
 import cv2
@@ -141,11 +139,6 @@ def test_pixel_limit_is_read_from_the_header(tmp_path):
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + png_chunk(b"IDAT", b""))
     with pytest.raises(DubitoError, match="more than 178,956,970 pixels"):
         read_image(tmp_path / "a.png")
-
-
-def test_input_layer_does_not_import_torch():
-    code = "import sys, dubito.data.video, dubito.data.images; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_pngsuite_equals_opencv(real_data):

@@ -16,6 +16,7 @@ IMAGE_SUFFIXES = frozenset(
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv"}
 )
+_HIDDEN = (".", "__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information")
 _DIGITS = re.compile(r"(\d+)")
 
 
@@ -64,19 +65,23 @@ def find_inputs(paths: Sequence[Path], *, exclude: Path | None = None) -> list[I
     ]
 
 
-def list_images(folder: Path) -> list[Path]:
+def iter_images(folder: Path) -> Iterator[Path]:
     """The images in a folder and below it, in natural order."""
-    return [folder.joinpath(*below) for below, _ in _walk(folder, IMAGE_SUFFIXES)]
+    return (folder.joinpath(*below) for below, _ in _walk(folder, IMAGE_SUFFIXES))
 
 
-def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    """A folder's entries in natural order, without the hidden ones that file managers leave behind."""
+def subfolders(folder: Path) -> dict[str, Path]:
+    """The folders directly inside one, by name, in natural order."""
+    names = [entry.name for entry in _visible_entries(folder) if entry.is_dir()]
+    return {name: folder / name for name in sorted(names, key=natural_key)}
+
+
+def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+            return [entry for entry in entries if not entry.name.startswith(_HIDDEN)]
     except OSError as error:
         raise DubitoError(f"Cannot list {folder} ({error.strerror}). Check the path.") from error
-    return sorted(visible, key=lambda entry: natural_key(entry.name))
 
 
 def _walk(
@@ -87,7 +92,7 @@ def _walk(
 
     def visit(folder: Path, below: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
         closed.add(folder)
-        for entry in visible_entries(folder):
+        for entry in sorted(_visible_entries(folder), key=lambda entry: natural_key(entry.name)):
             real = os.path.realpath(entry) if entry.is_symlink() else entry.path
             if entry.is_dir():
                 if Path(real) not in closed:

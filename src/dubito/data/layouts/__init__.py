@@ -1,0 +1,86 @@
+"""Labelled data sets, recognised by how their files are laid out."""
+
+from pathlib import Path
+from typing import Any
+
+from dubito.core.errors import DubitoError
+from dubito.core.labels import IGNORE
+from dubito.data.files import natural_key
+from dubito.data.layouts import (
+    camvid,
+    cityscapes,
+    class_folders,
+    depth_folders,
+    mask_folders,
+    mnist,
+    sunrgbd,
+    voc,
+)
+from dubito.data.layouts.split import Example, Layout, Options, Split
+
+__all__ = ["IGNORE", "LAYOUTS", "Example", "Split", "open_split"]
+
+# The first that fits is taken, so the particular come before the general.
+LAYOUTS: tuple[Layout[Any], ...] = (
+    cityscapes.LAYOUT,
+    voc.LAYOUT,
+    camvid.LAYOUT,
+    mask_folders.LAYOUT,
+    sunrgbd.LAYOUT,
+    depth_folders.LAYOUT,
+    mnist.LAYOUT,
+    class_folders.LAYOUT,
+)
+
+
+def open_split(
+    root: Path,
+    split: str | None,
+    *,
+    task: str | None = None,
+    ignore_index: int | None = None,
+    depth_scale: float | None = None,
+) -> Split:
+    """One split of the data set at `root`. Call its `check` before any long work.
+
+    Args:
+        split: its name, or None for data that has one split or none.
+        task: chooses where there are both masks and depth. Without it, a `depth_scale` chooses depth.
+        ignore_index: a mask id to leave out, beside the layout's own void.
+        depth_scale: the stored value of one metre, such as 1000 for millimetres.
+    """
+    root = Path(root)
+    if depth_scale is not None and not 1 <= depth_scale < float("inf"):
+        raise DubitoError(
+            f"The depth scale is {depth_scale}. Give the stored value of one metre: 1000 for millimetres."
+        )
+    layout, splits = _recognise(root, task or ("regression" if depth_scale else None))
+    if split is None and None not in splits and len(splits) == 1:
+        (split,) = splits
+    if split not in splits:
+        names = sorted(filter(None, splits), key=natural_key)
+        problem = "has several splits" if split is None else f"has no labelled split {split!r}"
+        advice = f"Choose from: {', '.join(names)}" if names else "It is not divided, so leave the split out"
+        raise DubitoError(f"{root} ({layout.name}) {problem}. {advice}.")
+    opened = layout.load(splits[split], Options(root, ignore_index, depth_scale))
+    if not opened:
+        what = root if split is None else f"Split {split!r} of {root}"
+        raise DubitoError(f"{what} is empty. Expected files laid out as {layout.looks_like}.")
+    return opened
+
+
+def _recognise(root: Path, task: str | None) -> tuple[Layout[Any], Any]:
+    other = None
+    for layout in LAYOUTS:
+        # Nearly any tree of images would pass for class folders.
+        if (other and layout is class_folders.LAYOUT) or not (splits := layout.find(root)):
+            continue
+        if task in (None, layout.task):
+            return layout, splits
+        other = other or layout
+    if other:
+        raise DubitoError(
+            f"{root} holds {other.task} data ({other.name}), not {task}. Check the task and path."
+        )
+    tried = "; ".join(f"{layout.name} ({layout.looks_like})" for layout in LAYOUTS)
+    raise DubitoError(f"{root} is not laid out in a known way. Arrange it as one of those tried: {tried}.")

@@ -1,0 +1,268 @@
+import gzip
+import pickle
+import struct
+import subprocess
+import sys
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from dubito.core.errors import DubitoError
+from dubito.data.layouts import IGNORE, LAYOUTS, open_split
+
+PHOTO = np.full((1, 3, 3), 90, np.uint8)
+IDS = [[0, 2, 255]]
+
+
+def build(root, files):
+    """Write arrays and nested lists as images, and anything else as it is."""
+    for name, content in files.items():
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            path.write_bytes(content)
+        elif isinstance(content, Image.Image):
+            content.save(path, exif=content.getexif())
+        else:
+            Image.fromarray(np.uint8(content) if isinstance(content, list) else content).save(path)
+    return root
+
+
+def idx(array):
+    return struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape) + array.tobytes()
+
+
+def targets(split):
+    return [np.asarray(example.target).tolist() for example in split]
+
+
+MNIST = {
+    "t10k-images-idx3-ubyte.gz": gzip.compress(idx(PHOTO[None, ..., 0])),
+    "t10k-labels-idx1-ubyte": idx(np.uint8([7])),
+}
+# The files of a test split with one example, its target, and the number of classes.
+SAMPLES = {
+    "cityscapes": (
+        {
+            "leftImg8bit/test/ulm/ulm_000001_000019_leftImg8bit.png": PHOTO,
+            "gtFine/test/ulm/ulm_000001_000019_gtFine_labelIds.png": [[7, 33, 9]],
+            "gtFine/test/ulm/ulm_000001_000019_gtFine_color.png": PHOTO,
+        },
+        [[0, 18, IGNORE]],
+        19,
+    ),
+    "voc": (
+        {
+            **{f"VOCdevkit/VOC2012/JPEGImages/{name}.jpg": PHOTO for name in "abc"},
+            **{f"VOCdevkit/VOC2012/SegmentationClass/{name}.png": IDS for name in "ab"},
+            "VOCdevkit/VOC2012/ImageSets/Segmentation/test.txt": b"b\r\n\r\n",
+        },
+        [[0, 2, IGNORE]],
+        21,
+    ),
+    "camvid": ({"test/a_1.jpg": PHOTO, "testannot/a_1.png": [[0, 10, 11]]}, [[0, 10, IGNORE]], 11),
+    "mask_folders": ({"test/images/a.jpg": PHOTO, "test/masks/a.png": IDS}, [[0, 2, IGNORE]], 3),
+    "sunrgbd": (
+        {
+            "test/kv2/set/scene/image/0001.jpg": PHOTO,
+            "test/kv2/set/scene/depth/0002.png": np.uint16([[0, 12000, (9000 << 3) % 65536 + 1]]),
+        },
+        [[np.nan, 1.5, 9]],
+        0,
+    ),
+    "depth_folders": (
+        {"test/rgb/rgb_1.jpg": PHOTO, "test/depth/depth_1.png": np.uint16([[0, 1500, 9000]])},
+        [[np.nan, 1.5, 9]],
+        0,
+    ),
+    "mnist": (MNIST, 7, 8),
+    "class_folders": ({"test/dog/a.JPG": PHOTO, "train/cat/a.png": PHOTO, "train/dog/a.png": PHOTO}, 1, 2),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.name)
+def test_contract(tmp_path, layout):
+    files, target, num_classes = SAMPLES[layout.name]
+    build(tmp_path, files)
+    for path in list(tmp_path.rglob("*")):
+        path.with_name(f"._{path.name}").write_bytes(b"clutter")
+    scale = 1000 if layout.name == "depth_folders" else None
+    split = pickle.loads(pickle.dumps(open_split(tmp_path, "test", depth_scale=scale)))
+    assert (split.layout, split.task, len(split), split.check()) == (layout.name, layout.task, 1, num_classes)
+    assert split.palette is None or len(split.palette) == len(split.class_names)
+    np.testing.assert_array_equal(split[0].image, PHOTO, strict=True)
+    np.testing.assert_array_equal(split[0].target, target)
+    assert np.asarray(split[0].target).dtype == (np.float32 if layout.task == "regression" else np.int64)
+    with pytest.raises(DubitoError, match=r"no labelled split 'val'. Choose from: test"):
+        open_split(tmp_path, "val")
+    with pytest.raises(DubitoError, match=f"holds {layout.task} data"):
+        open_split(tmp_path, "test", task="regression" if num_classes else "classification")
+
+
+@pytest.mark.parametrize(
+    "image, mask, split",
+    [
+        ("images/a.jpg", "masks/a.png", None),
+        ("Images/patient 1/é.v2.tif", "Labels/patient 1/é.v2_mask.png", None),
+        ("val/imgs/a_img.png", "val/gt/a-seg.png", None),
+        ("images/validation/a.jpg", "annotations/validation/a.png", "validation"),
+        ("fold1/images/image_01.jpg", "fold1/masks/mask_01.png", "fold1"),
+        ("val_images/eye_L.jpg", "val_masks/eye_L.png", "val"),
+        ("val/a.jpg", "val_labels/a.png", "val"),
+    ],
+)
+def test_usual_folder_and_file_names(tmp_path, image, mask, split):
+    opened = open_split(build(tmp_path, {image: PHOTO, mask: IDS}), split)
+    assert (opened.layout, opened.class_names) == ("mask_folders", None)
+    assert (opened[0].source, targets(opened)) == (str(tmp_path / image), [[[0, 2, IGNORE]]])
+
+
+def mask_folders(root, *masks):
+    for number, mask in enumerate(masks):
+        build(root, {f"images/{number}.png": PHOTO, f"masks/{number}.png": mask})
+    return root
+
+
+@pytest.mark.parametrize("ignore_index", [None, 255])
+def test_white_is_the_object_in_black_and_white_masks(tmp_path, ignore_index):
+    mask_folders(tmp_path, [[0, 0, 0]], [[0, 255, 0]], [[[255] * 3] * 3])
+    split = open_split(tmp_path, None, ignore_index=ignore_index)
+    assert targets(split) == [[[0, 0, 0]], [[0, 1, 0]], [[1, 1, 1]]]
+    assert split.check() == split.check(1) == 2
+
+
+def test_white_is_void_once_any_mask_has_another_id(tmp_path):
+    mask_folders(tmp_path, [[0, 255, 0]], [[0, 1, 9]])
+    assert targets(open_split(tmp_path, None, ignore_index=9)) == [[[0, IGNORE, 0]], [[0, 1, IGNORE]]]
+
+
+def test_class_dict_gives_names_and_colours(tmp_path):
+    mask_folders(tmp_path, [[(9, 9, 200), (0, 255, 0), (9, 9, 200)]])
+    split = open_split(
+        build(tmp_path, {"class_dict.csv": b"name,r,g,b\nland,0,255,0\nsea, 9, 9, 200\n"}), None
+    )
+    assert (split.class_names, split.palette[1], targets(split)) == (
+        ("land", "sea"),
+        (9, 9, 200),
+        [[[1, 0, 1]]],
+    )
+
+
+@pytest.mark.parametrize("mask_is_upright", [True, False])
+def test_masks_follow_a_rotated_photo(tmp_path, mask_is_upright):
+    stored = np.uint8([[0, 1, 2], [3, 4, 5]])
+    photo = Image.fromarray(stored)
+    photo.getexif()[274] = 6
+    mask = np.rot90(stored, -1) if mask_is_upright else stored
+    split = open_split(build(tmp_path, {"images/a.png": photo, "masks/a.png": mask}), None)
+    assert split.check() == 6
+    assert split[0].target.tolist() == split[0].image[..., 0].tolist() == [[3, 0], [4, 1], [5, 2]]
+
+
+@pytest.mark.parametrize(
+    "files, message",
+    [
+        ({"images/a.jpg": PHOTO, "masks/a.png": IDS, "masks/b.png": IDS}, "b.png has no image"),
+        ({"images/a.jpg": PHOTO, "images/b.jpg": PHOTO, "masks/a.png": IDS}, "b.jpg has no mask"),
+        ({"images/a.jpg": PHOTO, "masks/a.png": IDS, "masks/a_mask.png": IDS}, "both belong to"),
+        ({"val/.keep": b"", "valannot/.keep": b""}, "'val' .* is empty"),
+        ({"val/cat/.keep": b""}, "'val' .* is empty"),
+        ({"images/a.jpg": PHOTO, "depth/a.png": IDS}, "depth scale"),
+        ({"images/a.jpg": PHOTO, "drawings/a.png": IDS}, "tried: cityscapes .* class_folders"),
+        ({"train/a.jpg": PHOTO, "val/a.jpg": PHOTO}, "tried"),
+        ({"train/cat/a.jpg": PHOTO, "val/cat/a.jpg": PHOTO}, "several splits. Choose from: train, val"),
+        ({**MNIST, "t10k-labels-idx1-ubyte": idx(np.uint8([1, 2]))}, "1 images but .* 2 labels"),
+        ({**MNIST, "t10k-labels-idx1-ubyte": idx(np.uint8([1, 2]))[:-1]}, "Cannot read .*t10k-labels"),
+        ({**SAMPLES["voc"][0], "VOCdevkit/VOC2012/ImageSets/Segmentation/test.txt": b"c"}, "lists c, "),
+    ],
+)
+def test_refused_on_opening(tmp_path, files, message):
+    with pytest.raises(DubitoError, match=message):
+        open_split(build(tmp_path, files), None)
+
+
+@pytest.mark.parametrize(
+    "mask, num_classes, message",
+    [
+        ([[0, 1]], None, r"masks.1.png is 1x2 but .*images.1.png is 1x3"),
+        ([[0, 7, 7]], 3, r"masks.1.png holds id 7 \(2 px\), but the 3 classes end at 2"),
+        ([[0, 128, 255]], None, r"masks.1.png holds 128, which looks like a shade of grey"),
+    ],
+)
+def test_refused_by_check(tmp_path, mask, num_classes, message):
+    split = open_split(mask_folders(tmp_path, IDS, mask), None)
+    with pytest.raises(DubitoError, match=message):
+        split.check(num_classes)
+
+
+def test_a_split_without_any_label_is_refused(tmp_path):
+    split = open_split(build(tmp_path, {"val/a.png": PHOTO, "valannot/a.png": [[11, 11, 11]]}), "val")
+    with pytest.raises(DubitoError, match="Every pixel is ignored"):
+        split.check()
+
+
+def test_missing_root(tmp_path):
+    with pytest.raises(DubitoError, match=r"Cannot list .*gone"):
+        open_split(tmp_path / "gone", None)
+
+
+def test_camvid_colours_and_times(tmp_path):
+    colours = Image.fromarray(np.uint8([[(64, 192, 0), (192, 0, 192), (0, 0, 0)]]))
+    for name, mask in {"Seq05VD_f00090": colours, "0016E5_07959": colours.quantize(3)}.items():
+        build(tmp_path, {f"701_StillsRaw_full/{name}.png": PHOTO, f"LabeledApproved_full/{name}_L.png": mask})
+    split = open_split(tmp_path, None)
+    assert targets(split) == [[[1, 10, IGNORE]]] * 2
+    assert [(example.clip, example.time) for example in split] == [("0016E5", 7959 / 30), ("Seq05VD", 3)]
+
+
+def test_task_chooses_between_labels_and_depth(tmp_path):
+    build(mask_folders(tmp_path, IDS), {"depth/0.png": np.uint16([[256, 512, 128]])})
+    assert open_split(tmp_path, None).task == "segmentation"
+    assert open_split(tmp_path, None, task="segmentation", depth_scale=256).task == "segmentation"
+    assert targets(open_split(tmp_path, None, task="regression", depth_scale=256)) == [[[1, 2, 0.5]]]
+    with pytest.raises(DubitoError, match="1000 for millimetres"):
+        open_split(tmp_path, None, depth_scale=0.001)
+
+
+def test_classes_are_numbered_as_image_folder_does(tmp_path):
+    split = open_split(build(tmp_path, {f"{name}/a.png": PHOTO for name in ("2", "10", "Z", "train")}), None)
+    assert (split.class_names, targets(split)) == (("10", "2", "Z", "train"), [0, 1, 2, 3])
+    with pytest.raises(DubitoError, match=r"train.a.png is in class 3"):
+        split.check(3)
+    with pytest.raises(DubitoError, match="leave the split out"):
+        open_split(tmp_path, "val")
+
+
+def test_a_class_unseen_in_training_is_named(tmp_path):
+    with pytest.raises(DubitoError, match="dgo is not a class"):
+        open_split(build(tmp_path, {"train/dog/a.png": PHOTO, "val/dgo/a.png": PHOTO}), "val")
+
+
+def test_input_layer_does_not_import_torch():
+    code = "import sys, dubito.data.video, dubito.data.layouts; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    "folder, name, options, expected",
+    [
+        ("camvid", "val", {}, ("camvid", 101, 11)),
+        ("voc", None, {}, ("voc", 40, 21)),
+        ("nyuv2", "test", {"task": "segmentation"}, ("mask_folders", 654, 39)),
+        ("nyuv2", "test", {"depth_scale": 1000}, ("depth_folders", 654, 0)),
+        ("mnist", "test", {}, ("mnist", 10_000, 10)),
+    ],
+)
+def test_real_data_sets(real_data, folder, name, options, expected):
+    split = open_split(real_data / folder, name, **options)
+    assert (split.layout, len(split), split.check()) == expected
+
+
+def test_real_camvid_colours_agree_with_segnet_ids(real_data):
+    original = open_split(real_data / "formats/camvid_colour", "val")[0]
+    segnet = open_split(real_data / "camvid", "train")[6]
+    assert (original.clip, original.time) == (segnet.clip, segnet.time) == ("0001TP", 229)
+    halved = cv2.resize(original.target.astype(np.int16), (480, 360), interpolation=cv2.INTER_NEAREST_EXACT)
+    assert (halved == segnet.target).mean() > 0.97
