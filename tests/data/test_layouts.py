@@ -203,6 +203,15 @@ def test_a_split_without_any_label_is_refused(tmp_path):
         split.check()
 
 
+def test_the_default_split_applies_only_to_divided_data(tmp_path):
+    assert len(open_split(mask_folders(tmp_path / "whole", IDS), None, default="train")) == 1
+    mask_folders(tmp_path / "divided/test", IDS)
+    with pytest.raises(DubitoError, match="no labelled split 'train'"):
+        open_split(tmp_path / "divided", None, default="train")
+    mask_folders(tmp_path / "divided/train", IDS, IDS)
+    assert len(open_split(tmp_path / "divided", None, default="train")) == 2
+
+
 def test_missing_root(tmp_path):
     with pytest.raises(DubitoError, match=r"Cannot list .*gone"):
         open_split(tmp_path / "gone", None)

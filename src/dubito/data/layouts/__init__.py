@@ -37,6 +37,7 @@ def open_split(
     root: Path,
     split: str | None,
     *,
+    default: str | None = None,
     task: str | None = None,
     ignore_index: int | None = None,
     depth_scale: float | None = None,
@@ -45,6 +46,7 @@ def open_split(
 
     Args:
         split: its name, or None for data that has one split or none.
+        default: the split to take if `split` is None and the data is divided.
         task: chooses where there are both masks and depth. Without it, a `depth_scale` chooses depth.
         ignore_index: a mask id to leave out, beside the layout's own void.
         depth_scale: the stored value of one metre, such as 1000 for millimetres.
@@ -55,8 +57,8 @@ def open_split(
             f"The depth scale is {depth_scale}. Give the stored value of one metre: 1000 for millimetres."
         )
     layout, splits = _recognise(root, task or ("regression" if depth_scale else None))
-    if split is None and None not in splits and len(splits) == 1:
-        (split,) = splits
+    if split is None and None not in splits:
+        split = default or (next(iter(splits)) if len(splits) == 1 else None)
     if split not in splits:
         names = sorted(filter(None, splits), key=natural_key)
         problem = "has several splits" if split is None else f"has no labelled split {split!r}"
