@@ -1,1 +1,35 @@
 """Where a vision model is wrong and what it has never seen, at about the cost of one forward pass."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dubito.core.errors import DubitoError as DubitoError
+    from dubito.core.prediction import ClassPrediction as ClassPrediction
+    from dubito.core.prediction import Prediction as Prediction
+    from dubito.core.prediction import RegressionPrediction as RegressionPrediction
+    from dubito.predictor.loading import load as load
+    from dubito.predictor.predictor import Predictor as Predictor
+    from dubito.predictor.wrap import wrap as wrap
+
+# Names are imported on first use, so that the command line answers without waiting for torch.
+_MODULES = {
+    "ClassPrediction": "core.prediction",
+    "DubitoError": "core.errors",
+    "Prediction": "core.prediction",
+    "Predictor": "predictor.predictor",
+    "RegressionPrediction": "core.prediction",
+    "load": "predictor.loading",
+    "wrap": "predictor.wrap",
+}
+__all__ = [*_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'dubito' has no attribute {name!r}")
+    return getattr(import_module(f"dubito.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,8 +1,12 @@
-"""The one exception that users are meant to read."""
+"""The exceptions that users are meant to read."""
 
 
 class DubitoError(ValueError):
     """Bad input. The message is one line: what was found, what was expected and what to try."""
+
+
+class ModelError(DubitoError, RuntimeError):
+    """The user's model raised an exception, which is kept as ``__cause__``."""
 
 
 def first_line(error: BaseException) -> str:

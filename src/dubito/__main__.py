@@ -1,0 +1,3 @@
+from dubito.cli import main
+
+main()

@@ -1,0 +1,32 @@
+"""What an adapter offers. Each is a module with these functions."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import nn
+
+from dubito.data.preprocess import Preprocess
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a model's own config says. Options that the user gives come first."""
+
+    task: str | None = None
+    preprocess: Preprocess | None = None
+    class_names: Sequence[str] | None = None
+    outputs: str | None = None
+    ignore_index: int | None = None
+
+
+class Adapter(Protocol):
+    def hints(self, model: nn.Module) -> Hints: ...
+
+    def configs(self, model: nn.Module) -> Iterable[dict[str, Any]]:
+        """Guesses at the JSON that would rebuild ``model``. Each is checked before it is saved."""
+
+    def build(self, config: dict[str, Any]) -> nn.Module: ...
+
+    def create(self, name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints]:
+        """The model called ``name``. Only libraries that have a prefix on the command line offer this."""

@@ -1,0 +1,39 @@
+"""segmentation-models-pytorch."""
+
+import inspect
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import segmentation_models_pytorch as smp
+from torch import nn
+
+from dubito.adapters.base import Hints
+from dubito.core.errors import DubitoError
+
+
+def hints(model: nn.Module) -> Hints:
+    ends_in_probs = any(
+        isinstance(module, (nn.Sigmoid, nn.Softmax))
+        for module in getattr(model, "segmentation_head", model).modules()
+    )
+    return Hints("segmentation", outputs="probs" if ends_in_probs else None)
+
+
+def configs(model: Any) -> Iterable[dict[str, Any]]:
+    if hasattr(model, "config"):
+        yield {"name": type(model).__name__, "options": json.loads(json.dumps(model.config, default=repr))}
+
+
+def build(config: dict[str, Any]) -> nn.Module:
+    architecture = smp.MODEL_ARCHITECTURES_MAPPING[config["name"].lower()]
+    # Options that the class does not name would be handed on to timm, where some of them open files.
+    options = {
+        name: value
+        for name, value in config["options"].items()
+        if name in inspect.signature(architecture).parameters
+    }
+    if ":" in options["encoder_name"]:
+        raise DubitoError(f"the encoder {options['encoder_name']!r} would be fetched from elsewhere")
+    options.pop("kwargs", None)
+    return architecture(**options | {"encoder_weights": None})

@@ -1,0 +1,54 @@
+"""timm classifiers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import timm
+from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+from torch import nn
+
+from dubito.adapters.base import Hints
+from dubito.data.preprocess import Preprocess
+from dubito.models.timm_names import known_timm_name
+
+_OPTIONS = ("num_classes", "in_chans", "drop_rate")
+
+
+def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints]:
+    model = timm.create_model(name, pretrained=pretrained, num_classes=num_classes)
+    return model, hints(model)
+
+
+def hints(model: Any) -> Hints:
+    if not hasattr(model, "pretrained_cfg"):
+        return Hints()
+    data = resolve_model_data_config(model)
+    mean, std = data["mean"], data["std"]
+    if _channels(model) == 1:
+        mean, std = [sum(mean) / len(mean)], [sum(std) / len(std)]
+    size = getattr(getattr(model, "patch_embed", None), "img_size", None) or data["input_size"][1:]
+    crop = None if data["crop_mode"] == "squash" else data["crop_pct"]
+    interpolation = "bicubic" if data["interpolation"] == "bicubic" else "bilinear"
+    names = model.pretrained_cfg.get("label_names")
+    if names is None and (subset := infer_imagenet_subset(model)):
+        names = [text.partition(",")[0] for text in ImageNetInfo(subset).label_descriptions()]
+    return Hints("classification", Preprocess(size, mean, std, crop, interpolation), names)
+
+
+def configs(model: Any) -> Iterable[dict[str, Any]]:
+    if hasattr(model, "pretrained_cfg") and hasattr(model, "num_classes"):
+        dropouts = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
+        yield {
+            "name": model.pretrained_cfg["architecture"],
+            "num_classes": model.num_classes,
+            "in_chans": _channels(model),
+            "drop_rate": getattr(model, "drop_rate", dropouts[-1] if dropouts else 0.0),
+        }
+
+
+def build(config: dict[str, Any]) -> nn.Module:
+    return timm.create_model(known_timm_name(config["name"]), **{name: config[name] for name in _OPTIONS})
+
+
+def _channels(model: nn.Module) -> int:
+    return next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), 3)

@@ -1,0 +1,178 @@
+"""Predictions for images, folders and videos, written to an output folder."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from dubito.batch.results import Entry, ResultsFolder, Row
+from dubito.batch.summary import write_summary
+from dubito.core.errors import DubitoError
+from dubito.core.files import replacing
+from dubito.core.maps import Maps
+from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction, resize_maps
+from dubito.core.top_class import top_class
+from dubito.data.files import find_inputs
+from dubito.data.images import read_image
+from dubito.data.video import VideoReader, VideoWriter
+from dubito.predictor.predictor import Predictor
+from dubito.predictor.saving import settings_of, tensors_of
+from dubito.report.overlay import Painter, value_range
+
+# A run that begins with this many failures of the model has a wrong setting, not unlucky inputs.
+_HOPELESS_START = 3
+
+
+def find_entries(inputs: Sequence[Path], results: ResultsFolder) -> list[Entry]:
+    """The images and videos among ``inputs``, without our own earlier results."""
+    inside = any(path.resolve().is_relative_to(results.path.resolve()) for path in inputs)
+    found = [Entry.of(item) for item in find_inputs(inputs, exclude=None if inside else results.path)]
+    ours = {str(path) for path in results.own_files()}
+    if entries := [entry for entry in found if entry.stamp[0] not in ours]:
+        return entries
+    raise DubitoError(f"{found[0].source} is a result in {results.path}, not an input; choose another --out.")
+
+
+@dataclass
+class PredictJob:
+    """One run. An input that fails is listed in ``failures``, and the rest go on.
+
+    Attributes:
+        maps: Write each image's arrays, beside its overlay.
+        on_progress: Told the inputs done (a video counts by its share of frames) and their total.
+    """
+
+    predictor: Predictor
+    results: ResultsFolder
+    model_name: str
+    seed: int = 0
+    maps: bool = True
+    on_progress: Callable[[float, int], None] = lambda done, total: None
+    on_failure: Callable[[str], None] = lambda message: None
+    failures: list[str] = field(default_factory=list)
+    _model_failures: int = 0
+    _model_works: bool = False
+
+    def run(self, entries: Sequence[Entry], overwrite: bool = False) -> None:
+        settings = settings_of(self.predictor) | {
+            "weights": self._weights_digest(),
+            "seed": self.seed,
+            "maps": self.maps,
+        }
+        pending = self.results.begin(entries, settings, overwrite)
+        try:
+            for done, entry in enumerate(pending, len(entries) - len(pending)):
+                self._process(entry, lambda share, done=done: self.on_progress(done + share, len(entries)))  # type: ignore[misc]
+                if self._model_failures >= _HOPELESS_START and not self._model_works:
+                    raise DubitoError(f"Stopped: the model failed on the first {_HOPELESS_START} inputs.")
+        finally:
+            write_summary(self.results, self._description(), self.failures)
+
+    def _process(self, entry: Entry, advance: Callable[[float], None]) -> None:
+        try:
+            if entry.is_video:
+                self._video(entry, advance)
+            else:
+                self._image(entry)
+            entry.finished = True
+        except DubitoError as error:
+            self.failures.append(
+                str(error) if Path(entry.source).name in str(error) else f"{entry.source}: {error}"
+            )
+            self.on_failure(self.failures[-1])
+        finally:
+            if entry.rows:
+                self.results.record(entry)
+        advance(1)
+
+    def _image(self, entry: Entry) -> None:
+        image = read_image(entry.source)
+        prediction, picture = self._predict(image)
+        self.results.record(entry)
+        if self.maps:
+            with replacing(self.results.path / entry.maps) as partial, partial.open("wb") as file:
+                np.savez(file, **arrays(prediction, image.shape[:2]))  # type: ignore[arg-type]
+        with replacing(self.results.path / entry.picture) as partial:
+            Image.fromarray(picture).save(partial, "JPEG", quality=90)
+        entry.rows.append({"frame": 0, **self._row(prediction)})
+
+    def _video(self, entry: Entry, advance: Callable[[float], None]) -> None:
+        target = self.results.path / entry.picture
+        with (
+            VideoReader(entry.source) as video,
+            replacing(target, keep_if=lambda: bool(entry.rows)) as partial,
+        ):
+            self.results.record(entry)
+            with VideoWriter(partial, video.fps) as writer:
+                for frame in video:
+                    prediction, picture = self._predict(frame.image)
+                    writer.write(picture, frame.time)
+                    entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction)})
+                    advance(min(1, len(entry.rows) / video.frame_count) if video.frame_count else 0)
+
+    def _predict(self, image: np.ndarray) -> tuple[Prediction, np.ndarray]:
+        try:
+            prediction = self.predictor(self.predictor.prepare(image), seed=self.seed)
+        except DubitoError:
+            self._model_failures += 1
+            raise
+        self._model_works = True
+        if "value_range" not in self.results.state:
+            self.results.remember(value_range=value_range(prediction))
+        return prediction, self._painter()(image, prediction)
+
+    def _painter(self) -> Painter:
+        return Painter(self.predictor.class_names, self.predictor.palette, self.results.state["value_range"])
+
+    def _row(self, prediction: Prediction) -> Row:
+        row: Row = {name: values.mean().item() for name, values in prediction.scores().items()}
+        if isinstance(prediction, ClassPrediction) and not prediction.is_map:
+            row |= {
+                "label": self._painter().name(int(prediction.labels)),
+                "confidence": prediction.confidence.item(),
+            }
+        return row
+
+    def _description(self) -> str:
+        predictor = self.predictor
+        method = (
+            f"{predictor.posterior.name}, {predictor.samples} draws"
+            if predictor.posterior.stochastic
+            else "one pass"
+        )
+        return f"{self.model_name}: {predictor.task.name}; {method}; {predictor.preprocess.describe()}."
+
+    def _weights_digest(self) -> str:
+        digest = hashlib.sha256()
+        for tensor in tensors_of(self.predictor).values():
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+
+def arrays(prediction: Prediction, size: Sequence[int]) -> dict[str, np.ndarray]:
+    """What is saved for one image, with maps at (H, W) ``size``."""
+    tensors = prediction.scores()
+    if isinstance(prediction, RegressionPrediction):
+        tensors = {name: values.squeeze(1) for name, values in (tensors | {"mean": prediction.mean}).items()}
+    if prediction.is_map:
+        tensors = {name: resize_maps(values, size) for name, values in tensors.items()}
+    if isinstance(prediction, ClassPrediction) and prediction.is_map:
+        tensors["labels"] = _labels_at(prediction, size)
+    elif isinstance(prediction, ClassPrediction):
+        tensors |= {"labels": prediction.labels, "probs": prediction.probs}
+    return {name: values[0].cpu().numpy() for name, values in tensors.items()}
+
+
+def _labels_at(prediction: ClassPrediction, size: Sequence[int]) -> torch.Tensor:
+    """Tile by tile: a photo's probabilities at full size would take gigabytes."""
+    dtype = torch.uint8 if prediction.probs.shape[1] <= 256 else torch.int32
+    if prediction.probs.shape[2:] == tuple(size):
+        return prediction.labels.to(dtype)
+    labels = prediction.probs.new_empty((1, 1, *size), dtype=dtype)
+    for region, tile in Maps(prediction.probs[None]).resized(size).tiles():
+        labels[region] = top_class(tile[0])[1]
+    return labels[0]

@@ -1,0 +1,1 @@
+"""The saved folder: versioned JSON beside safetensors. Nothing in it is code."""

@@ -1,0 +1,35 @@
+"""The command line. Commands import torch only when they run, so that ``--help`` answers at once."""
+
+import logging
+import sys
+
+import typer
+
+from dubito.cli.console import complain
+from dubito.cli.demo import demo
+from dubito.cli.predict import predict
+from dubito.cli.train import train
+from dubito.core.errors import DubitoError
+
+app = typer.Typer(
+    help="Find where a vision model is wrong and what it has never seen.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for name, command in {"demo": demo, "predict": predict, "train": train}.items():
+    app.command(name)(command)
+
+
+def main() -> None:
+    for library in ("timm", "huggingface_hub"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    try:
+        app()
+    except DubitoError as error:
+        complain(str(error))
+        sys.exit(1)
+    except OSError as error:
+        complain(f"{error}; check the path, its permissions and the free space.")
+        sys.exit(1)

@@ -1,0 +1,130 @@
+"""Options that several commands share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dubito.core.errors import DubitoError
+
+if TYPE_CHECKING:
+    from dubito.predictor.predictor import Predictor
+
+MODEL_NAMES = "street, a saved folder, timm:NAME, hf:REPO, torchvision:NAME or file.py:function"
+
+Model = Annotated[str, typer.Option(help=f"One of {MODEL_NAMES}.")]
+Inputs = Annotated[list[Path], typer.Argument(help="Images, videos, or folders of them.", metavar="INPUT...")]
+Data = Annotated[Path, typer.Option(help="The folder of a labelled data set; its layout is recognised.")]
+Seed = Annotated[int, typer.Option(help="Fixes the noise.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: cuda if there is one]")]
+Size = Annotated[str | None, typer.Option(help="The size that images are resized to.", metavar="HxW")]
+IgnoreIndex = Annotated[
+    int | None, typer.Option(help="The label of unlabelled pixels, if not the layout's own.")
+]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Each replaces what the model's own config or saved folder says."""
+
+    weights: Annotated[Path | None, typer.Option(help="A state dict, or a saved folder, for the model.")] = (
+        None
+    )
+    task: Annotated[str | None, typer.Option(help="classification, segmentation or regression.")] = None
+    method: Annotated[str | None, typer.Option(help="dropout or none.  [default: dropout]")] = None
+    samples: Annotated[int | None, typer.Option(help="The number of draws.  [default: 30]")] = None
+    where: Annotated[
+        str | None, typer.Option(help="auto, own, head, or module names with commas between.")
+    ] = None
+    rate: Annotated[float | None, typer.Option(help="The dropout rate at every site.")] = None
+    size: Size = None
+    mean: Annotated[
+        str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")
+    ] = None
+    std: Annotated[
+        str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")
+    ] = None
+    class_names: Annotated[str | None, typer.Option(help="Names with commas between.")] = None
+    num_classes: Annotated[int | None, typer.Option(help="For a library model with your own --weights.")] = (
+        None
+    )
+    outputs: Annotated[
+        str | None, typer.Option(help="logits or probs; for regression, mean or mean_log_var.")
+    ] = None
+    output_key: Annotated[str | None, typer.Option(help="Which of the model's outputs to use.")] = None
+    ignore_index: IgnoreIndex = None
+    precision: Annotated[str | None, typer.Option(help="float32 or bfloat16.  [default: float32]")] = None
+    device: Device = None
+
+    def load(self, name: str) -> "Predictor":
+        given = {
+            key: _PARSERS.get(key, _same)(value) for key, value in vars(self).items() if value is not None
+        }
+        from dubito.predictor.loading import load
+
+        return load(name, **given | {"device": best_device(self.device)})
+
+
+def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn a command's ``options: ModelOptions`` parameter into one option for each of its fields."""
+
+    @wraps(command)
+    def run(**values: Any) -> None:
+        options = ModelOptions(**{field.name: values.pop(field.name) for field in fields(ModelOptions)})
+        command(options=options, **values)
+
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
+    parameters = [*own, *inspect.signature(ModelOptions).parameters.values()]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def best_device(asked: str | None) -> str:
+    import torch
+
+    return asked or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    sides = text.lower().split("x")
+    if len(sides) > 2 or not all(side.isdecimal() and int(side) for side in sides):
+        raise DubitoError(f"{text!r} is not a size; give height x width, such as 360x480.")
+    return int(sides[0]), int(sides[-1])
+
+
+def refuse_existing(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise DubitoError(f"{path} already exists; add --overwrite to replace it, or choose another place.")
+
+
+def _channel_values(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise DubitoError(
+            f"{text!r} is not a list of numbers; give one for each channel, such as 0.5,0.5,0.5."
+        ) from None
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "size": parse_size,
+    "mean": _channel_values,
+    "std": _channel_values,
+    "class_names": _names,
+    "where": lambda text: _names(text) if "," in text else text,
+    "output_key": lambda text: int(text) if text.isdecimal() else text,
+}

@@ -1,0 +1,42 @@
+"""``dubito predict``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dubito.cli.console import complain, progress_bar
+from dubito.cli.options import Inputs, Model, ModelOptions, Overwrite, Seed, with_model_options
+from dubito.core.errors import DubitoError
+
+
+def run_predict(
+    inputs: Inputs,
+    options: ModelOptions,
+    model: Model = "street",
+    out: Annotated[Path, typer.Option(help="The folder for the results. A rerun into it resumes.")] = Path(
+        "dubito-out"
+    ),
+    maps: Annotated[bool, typer.Option(help="Write each image's arrays to STEM.npz.")] = True,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Make uncertainty maps and a report for images and videos."""
+    if missing := [path for path in inputs if not path.exists()]:
+        raise DubitoError(f"{missing[0]} does not exist; check the path.")
+    from dubito.batch.predict import PredictJob, find_entries
+    from dubito.batch.results import REPORT, ResultsFolder
+
+    results = ResultsFolder(out)
+    entries = find_entries(inputs, results)
+    predictor = options.load(model)
+    with progress_bar("Predicting") as advance:
+        job = PredictJob(predictor, results, model, seed, maps, on_progress=advance, on_failure=complain)
+        job.run(entries, overwrite)
+    if (out / REPORT).exists():
+        print(f"Finished {len(entries) - len(job.failures):,} of {len(entries):,}. Open {out / REPORT}")
+    if job.failures:
+        raise typer.Exit(1)
+
+
+predict = with_model_options(run_predict)

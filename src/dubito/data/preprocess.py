@@ -1,0 +1,77 @@
+"""From an image as it was read to the tensor that a model takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dubito.core.errors import DubitoError
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_LUMA = (0.299, 0.587, 0.114)
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """Resize, scale to 0..1 by the range of the image's type, then normalise.
+
+    Attributes:
+        size: The working (H, W), or None to keep each image's own.
+        mean: One value for each channel; a single one means that the model takes grey images.
+        crop: For classifiers: keep the aspect ratio and this share of the image about its centre.
+    """
+
+    size: Sequence[int] | None = None
+    mean: Sequence[float] = IMAGENET_MEAN
+    std: Sequence[float] = IMAGENET_STD
+    crop: float | None = None
+    interpolation: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or min(self.std) <= 0:
+            raise DubitoError(
+                f"mean is {tuple(self.mean)} and std is {tuple(self.std)}; give three values of each for RGB "
+                "or one for grey, on the 0..1 scale, with std above 0."
+            )
+        if self.size is not None and (len(self.size) != 2 or min(self.size) < 1):
+            raise DubitoError(f"size is {tuple(self.size)}; give a positive (height, width).")
+
+    def __call__(self, image: np.ndarray) -> Tensor:
+        """The (1, channels, H, W) input for an HxWx3 RGB image."""
+        return self.normalise(self.scaled(image))
+
+    def scaled(self, image: np.ndarray) -> Tensor:
+        """The (1, 3, H, W) image at the working size, in 0..1."""
+        pixels = torch.from_numpy(
+            np.array(image, np.uint8 if image.dtype == np.uint8 else np.float32, order="C")
+        )
+        pixels = self._resized(pixels.permute(2, 0, 1)[None]).float()
+        return pixels.div_(np.iinfo(image.dtype).max) if image.dtype.kind == "u" else pixels
+
+    def normalise(self, images: Tensor) -> Tensor:
+        """Model input from (B, 3, H, W) RGB in 0..1."""
+        if len(self.mean) == 1:
+            images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+        mean, std = images.new_tensor([self.mean, self.std])[:, :, None, None]
+        return (images - mean) / std
+
+    def describe(self) -> str:
+        size = "at their own size" if self.size is None else f"at {self.size[0]}x{self.size[1]}"
+        mean, std = (", ".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))
+        return f"images {size}, mean {mean}, std {std}"
+
+    def _resized(self, pixels: Tensor) -> Tensor:
+        if self.size is None:
+            return pixels
+        (height, width), source = self.size, pixels.shape[2:]
+        target = (height, width)
+        if self.crop:
+            scale = max(int(height / self.crop) / source[0], int(width / self.crop) / source[1])
+            target = (max(height, int(source[0] * scale + 1e-6)), max(width, int(source[1] * scale + 1e-6)))
+        if source != target:
+            pixels = F.interpolate(pixels, target, mode=self.interpolation, antialias=True)
+        top, left = round((target[0] - height) / 2), round((target[1] - width) / 2)
+        return pixels[:, :, top : top + height, left : left + width]

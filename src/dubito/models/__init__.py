@@ -1,0 +1,1 @@
+"""Architectures that dubito trains, and the bundled weights."""

@@ -1,0 +1,1 @@
+"""Layers and noise that work alone, outside a predictor."""

@@ -1,0 +1,174 @@
+"""Monte Carlo dropout (Gal and Ghahramani, 2016), without changing a module of the model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from dubito.core.errors import DubitoError
+from dubito.core.protocols import Posterior, Sampling, Site
+from dubito.nn.masks import Masks
+
+ADDED_RATE = 0.1
+"""The rate of dropout that the model was not trained with: mild, so that accuracy holds."""
+
+# Each dropout function, and whether it drops whole channels.
+_FUNCTIONS: dict[Callable[..., Tensor], bool] = {
+    F.dropout: False,
+    torch.dropout: False,
+    F.dropout1d: True,
+    F.dropout2d: True,
+    F.dropout3d: True,
+    torch.feature_dropout: True,
+}
+_CHANNEL_MODULES = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Dropout kept on at prediction time.
+
+    Attributes:
+        where: ``"own"`` for the model's own dropout, as a module or a function; ``"head"`` to add dropout
+            before its last layer; ``"auto"`` for the first of these that reaches the output; or module
+            names and patterns, each a dropout module to switch on or a module to add dropout before.
+        rate: Replaces the rate at every site.
+        stratified: Drop each unit in its exact share of the draws, which makes the mean more accurate.
+    """
+
+    where: str | Sequence[str] = "auto"
+    rate: float | None = None
+    stratified: bool = True
+
+    name: ClassVar[str] = "dropout"
+    stochastic: ClassVar[bool] = True
+
+    def check(self, model: nn.Module) -> None:
+        if self.rate is not None and not 0 < self.rate < 1:
+            raise DubitoError(
+                f"rate is {self.rate}; give a share between 0 and 1, or method='none' for no noise."
+            )
+        if isinstance(model, torch.jit.ScriptModule):
+            raise DubitoError(
+                "Dropout cannot reach inside a TorchScript model; pass the nn.Module it was made from."
+            )
+        self._named_modules(model)
+
+    def placed(self, model: nn.Module, survey: Callable[[Posterior], Sequence[Site]]) -> Posterior:
+        if self.where in ("auto", "head"):
+            if self.where == "auto" and survey(own := replace(self, where="own")):
+                return own
+            layers = [name for name, module in model.named_modules() if _is_layer(module)]
+            if sites := survey(replace(self, where=layers)):
+                return replace(self, where=[sites[-1].module])
+        elif survey(self):
+            return self
+        raise DubitoError(
+            f"No dropout reaches the model's output with where={self.where!r}; name a module on the way "
+            "to the output with where=, or use method='none'."
+        )
+
+    @contextmanager
+    def active(self, model: nn.Module, sampling: Sampling) -> Iterator[None]:
+        dropper = _Dropper(self, sampling)
+        with ExitStack() as stack:
+            for module in self._named_modules(model):
+                stack.enter_context(module.register_forward_pre_hook(dropper.before_module, with_kwargs=True))
+            stack.enter_context(dropper)
+            yield
+
+    def _named_modules(self, model: nn.Module) -> list[nn.Module]:
+        if self.where in ("auto", "own", "head"):
+            return []
+        modules, chosen = dict(model.named_modules()), {}
+        for pattern in [self.where] if isinstance(self.where, str) else self.where:
+            names = (
+                [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, pattern)]
+            )
+            if not names:
+                raise DubitoError(
+                    f"where={pattern!r} names no module; use 'auto', 'own', 'head' or a name from "
+                    f"model.named_modules(), such as {list(modules)[-1]!r}."
+                )
+            chosen.update({name: modules[name] for name in names})
+        return list(chosen.values())
+
+
+@dataclass(frozen=True)
+class _SiteMasks(Masks):
+    added: bool = False
+    by_channel: bool = False
+
+    def describe(self) -> str:
+        kind = "channel dropout" if self.by_channel else "dropout"
+        return f"{kind} at rate {self.rate:g}, " + ("added before it" if self.added else "the model's own")
+
+
+class _Dropper(TorchFunctionMode):
+    """Applies the masks during one pass. Sites are numbered as they are met, so a reused module gets several."""
+
+    def __init__(self, dropout: Dropout, sampling: Sampling) -> None:
+        super().__init__()
+        self.dropout, self.sampling = dropout, sampling
+        self.sites_met = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in _FUNCTIONS:
+            return func(*args, **kwargs)
+        given = dict(zip(("input", "p"), args, strict=False)) | kwargs
+        if self.dropout.where != "own" or not 0 < given["p"] < 1:
+            return given["input"]
+        return self._drop(given["input"], given["p"], 1 if _FUNCTIONS[func] else None, added=False)
+
+    def before_module(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        features = next(iter((*args, *kwargs.values())), None)
+        if not (isinstance(features, Tensor) and features.is_floating_point() and features.ndim):
+            return None
+        if isinstance(module, (nn.Dropout, *_CHANNEL_MODULES)):
+            axis = 1 if isinstance(module, _CHANNEL_MODULES) else None
+            dropped = self._drop(features, module.p or ADDED_RATE, axis, added=not module.p)
+        else:
+            last = isinstance(module, nn.Linear) or (features.ndim < 4 and not isinstance(module, nn.Conv1d))
+            dropped = self._drop(features, ADDED_RATE, features.ndim - 1 if last else 1, added=True)
+        return ((dropped, *args[1:]), kwargs) if args else (args, kwargs | {next(iter(kwargs)): dropped})
+
+    def _drop(self, features: Tensor, rate: float, channel_axis: int | None, added: bool) -> Tensor:
+        """Every image of the batch gets the same mask, so that its result does not depend on the others."""
+        batch, shape = self.sampling.batch_size, list(features.shape)
+        batch_axis = next((axis for axis, size in enumerate(shape[:2]) if size == batch), None)
+        repeats = 1
+        if channel_axis is not None:
+            shape = [size if axis == channel_axis else 1 for axis, size in enumerate(shape)]
+        elif batch_axis is not None and len(shape) > 1:
+            shape[batch_axis] = 1
+        elif shape and shape[0] % batch == 0:
+            # Windows or tokens were folded into the batch axis.
+            shape[0], repeats = shape[0] // batch, batch
+        masks = _SiteMasks(
+            tuple(shape),
+            self.dropout.rate or rate,
+            self.sampling.seed,
+            self.sites_met,
+            self.sampling.samples,
+            self.dropout.stratified,
+            features.device,
+            features.dtype,
+            added=added,
+            by_channel=channel_axis is not None and features.ndim > 2,
+        )
+        self.sites_met += 1
+        mask = self.sampling.inject(masks)
+        return features * (mask if repeats == 1 else torch.cat([mask] * repeats))
+
+
+def _is_layer(module: nn.Module) -> bool:
+    weight = getattr(module, "weight", None)
+    lookup_or_norm = isinstance(module, (nn.Embedding, nn.LayerNorm, torch.jit.ScriptModule))
+    return isinstance(weight, Tensor) and weight.ndim > 1 and not lookup_or_norm

@@ -1,0 +1,77 @@
+"""A predictor's plan, in words."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from dubito.core.errors import ModelError
+from dubito.core.seeds import generator
+from dubito.posteriors.point import PointEstimate
+from dubito.predictor.padding import Padder
+from dubito.runners.forward import Forward
+from dubito.runners.survey import survey
+
+if TYPE_CHECKING:
+    from dubito.predictor.predictor import Predictor
+
+_SITES_LISTED = 12
+
+
+def explain(predictor: "Predictor", images: Tensor | None, last_shape: Sequence[int] | None) -> str:
+    heading = f"{predictor.task.name}, method {predictor.posterior.name}, {predictor.samples} draws, {predictor.precision}."
+    if images is not None:
+        return "\n".join([heading, *_plan(predictor, images.to(predictor.device))])
+    noise = generator(0).standard_normal(last_shape or _likely_shape(predictor))
+    try:
+        return "\n".join(
+            [heading, *_plan(predictor, torch.from_numpy(noise).to(predictor.device, predictor.dtype))]
+        )
+    except ModelError:
+        return f"{heading}\nThe noise is placed on the first call; pass a batch to explain() to see where."
+
+
+def _plan(predictor: "Predictor", images: Tensor) -> list[str]:
+    def accepted(padded: Tensor) -> tuple[Forward, Sequence[int] | None]:
+        forward = predictor.forward_for(padded, afresh=True)
+        shape = forward(0).shape
+        return forward, shape[2:] if predictor.task.is_dense(shape, padded.shape) else None
+
+    forward = Padder().run(images, accepted)
+    sites = survey(forward)
+    lines = ["Noise:" if sites else "No noise: the epistemic uncertainty is zero."]
+    lines += [f"  {site.module or type(predictor.model).__name__}: {site.noise.describe()}" for site in sites]
+    if len(sites) > _SITES_LISTED:
+        lines[1 + _SITES_LISTED :] = [f"  and {len(sites) - _SITES_LISTED} more sites"]
+    plain = _seconds(lambda: replace(forward, posterior=PointEstimate())(0), images)
+    whole = _seconds(lambda: predictor(images), images)
+    return [
+        *lines,
+        *([predictor.runner.explain(forward)] if sites else []),
+        f"On {'x'.join(map(str, images.shape))}, a plain pass takes {plain * 1e3:.1f} ms and a whole call "
+        f"{whole * 1e3:.1f} ms: {whole / plain:.2f} passes, or {whole / plain / predictor.samples:.2f} a draw.",
+    ]
+
+
+def _likely_shape(predictor: "Predictor") -> tuple[int, ...]:
+    for module in predictor.model.modules():
+        if isinstance(module, nn.Linear):
+            return 1, module.in_features
+        if isinstance(module, (nn.Conv1d, nn.Conv3d)):
+            return 1, module.in_channels, *[32] * len(module.kernel_size)
+        if isinstance(module, nn.Conv2d):
+            return 1, module.in_channels, *(predictor.preprocess.size or (224, 224))
+    return 1, 3, 224, 224
+
+
+def _seconds(work: Callable[[], object], images: Tensor) -> float:
+    """The second of two runs: the first warms up."""
+    for _ in range(2):
+        start = time.perf_counter()
+        work()
+        if images.is_cuda:
+            torch.cuda.synchronize(images.device)
+    return time.perf_counter() - start

@@ -1,0 +1,142 @@
+"""The front door."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from dubito.adapters import hints_of
+from dubito.adapters.base import Hints
+from dubito.core.errors import DubitoError, first_line
+from dubito.data.preprocess import Preprocess
+from dubito.posteriors import POSTERIORS
+from dubito.predictor.predictor import Predictor
+from dubito.tasks import TASKS
+
+Part = TypeVar("Part")
+
+
+def wrap(
+    model: nn.Module,
+    task: str | None = None,
+    method: str = "dropout",
+    samples: int = 30,
+    *,
+    size: Sequence[int] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    class_names: Sequence[str] | None = None,
+    palette: Sequence[Sequence[int]] | None = None,
+    device: str | torch.device | None = None,
+    precision: str = "float32",
+    runner: str = "fast",
+    hints: Hints | None = None,
+    **options: Any,
+) -> Predictor:
+    """Give ``model`` uncertainty, without changing it.
+
+    Args:
+        task: ``"classification"``, ``"segmentation"`` or ``"regression"``; by default what the model's
+            library says that it is for.
+        method: ``"dropout"``, or ``"none"`` for the plain model.
+        samples: The number of draws.
+        size: The working (H, W) for ``predict``. Like ``mean``, ``std`` and ``class_names``, it comes
+            from the model's own config where it has one.
+        device: Where to run. A model that is elsewhere is copied there.
+        precision: ``"float32"``, or ``"bfloat16"`` to run the model (never the statistics) in that.
+        runner: ``"fast"``, or ``"plain"`` for the reference loop.
+        options: Those of the method (``where``, ``rate``, ``stratified``) and of the task (``outputs``,
+            ``output_key``, ``ignore_index``).
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Dropout2d(0.2), nn.Conv2d(8, 5, 1))
+        >>> wrap(model, task="segmentation")(torch.rand(1, 3, 24, 32)).epistemic.shape
+        torch.Size([1, 24, 32])
+    """
+    model = on_device(_plain_module(model), device)
+    hints = hints or hints_of(model)
+    task_type, method_type = _named("task", task or hints.task, TASKS), _named("method", method, POSTERIORS)
+    known = {*_option_names(task_type), *_option_names(method_type)}
+    if unknown := options.keys() - known:
+        raise DubitoError(
+            f"{', '.join(sorted(unknown))} is no option of task {task_type.name!r} or method {method!r}; "
+            f"they take {', '.join(sorted(known))}."
+        )
+    if task_type.name != hints.task:
+        hints = Hints(preprocess=hints.preprocess and dataclasses.replace(hints.preprocess, crop=None))
+    options = _given(outputs=hints.outputs, ignore_index=hints.ignore_index) | options
+    preprocess = dataclasses.replace(
+        hints.preprocess or _usual_preprocess(model), **_given(size=size, mean=mean, std=std)
+    )
+    return Predictor(
+        model,
+        _made(task_type, options),
+        _made(method_type, options),
+        samples=samples,
+        preprocess=preprocess,
+        class_names=class_names or hints.class_names,
+        palette=palette,
+        runner=runner,
+        precision=precision,
+    )
+
+
+def on_device(model: nn.Module, device: str | torch.device | None) -> nn.Module:
+    """``model`` itself if it is on ``device`` already, else a copy."""
+    if device is None:
+        return model
+    try:
+        target = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise DubitoError(
+            f"Cannot use device {str(device)!r} ({first_line(error)[:60]}); try 'cpu'."
+        ) from error
+    return (
+        model
+        if all(each.device == target for each in model.parameters())
+        else copy.deepcopy(model).to(target)
+    )
+
+
+def _plain_module(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise DubitoError(
+            f"wrap takes a torch.nn.Module, not a {type(model).__name__}; for a name, use dubito.load."
+        )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise DubitoError(
+            "The model has lazy layers with no weights yet; run or load it once before wrapping it."
+        )
+    # Draws are planned on the eager module, not on what torch.compile or DataParallel puts around it.
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return _plain_module(model.module)
+    return getattr(model, "_orig_mod", model)
+
+
+def _usual_preprocess(model: nn.Module) -> Preprocess:
+    channels = next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), 3)
+    return Preprocess(mean=(0.0,), std=(1.0,)) if channels == 1 else Preprocess()
+
+
+def _named(kind: str, name: str | None, choices: Mapping[str, Part]) -> Part:
+    if name is None or name not in choices:
+        found = (
+            f"The model does not say what its {kind} is" if name is None else f"There is no {kind} {name!r}"
+        )
+        raise DubitoError(f"{found}; give {kind} as one of {', '.join(choices)}.")
+    return choices[name]
+
+
+def _option_names(part: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(part)]
+
+
+def _made(part: type[Part], options: Mapping[str, Any]) -> Part:
+    return part(**{name: options[name] for name in _option_names(part) if name in options})
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

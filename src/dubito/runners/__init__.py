@@ -1,0 +1,1 @@
+"""How draws are computed: a plain loop as the reference, and one fast path that must equal it."""

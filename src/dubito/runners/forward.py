@@ -1,0 +1,118 @@
+"""One draw through the user's model, which is left as it was."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from dubito.core.errors import DubitoError, ModelError, first_line
+from dubito.core.protocols import Noise, Posterior, Sampling, Task
+from dubito.core.seeds import borrowed_generators
+
+_LOCKS: "WeakKeyDictionary[nn.Module, threading.RLock]" = WeakKeyDictionary()
+
+
+class NoNoise(DubitoError):
+    """A pass met none of the posterior's sites, so all draws would be the same."""
+
+
+class Observer:
+    """Watches one pass. This one sees nothing."""
+
+    def watching(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def saw_noise(self, noise: Noise, value: Tensor) -> None:
+        """``value`` is about to enter the model."""
+
+    def saw_output(self, output: Tensor, used_generator: bool) -> None:
+        """The pass has ended; ``used_generator`` if the model drew random numbers of its own."""
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Everything that decides the draws of one call."""
+
+    model: nn.Module
+    task: Task
+    posterior: Posterior
+    images: Tensor
+    seed: int
+    samples: int
+    bfloat16: bool = False
+
+    def __call__(self, draw: int, observer: Observer | None = None) -> Tensor:
+        """The (B, K, *) output of one draw."""
+        watcher, met = observer or Observer(), []
+
+        def inject(noise: Noise) -> Tensor:
+            with _unobserved():
+                value = noise.sample(range(draw, draw + 1))[0]
+            met.append(noise)
+            watcher.saw_noise(noise, value)
+            return value
+
+        sampling = Sampling(self.seed, self.samples, len(self.images), inject)
+        with (
+            self.lock(),
+            _evaluating(self.model),
+            borrowed_generators(self.images.device, self.seed, draw) as used_generator,
+            torch.inference_mode(),
+            self.precision(),
+        ):
+            images = self.images.clone()  # some models normalise their input in place
+            with watcher.watching(), self.posterior.active(self.model, sampling):
+                output = self.task.select(_call(self.model, images), images)
+            watcher.saw_output(output, used_generator())
+        if self.posterior.stochastic and not met:
+            raise NoNoise("The model met no noise on this input; choose other sites with where=.")
+        return output
+
+    def lock(self) -> AbstractContextManager[object]:
+        """Held while hooks or flags are on the model, so that threads may share it."""
+        return _LOCKS.setdefault(self.model, threading.RLock())
+
+    def precision(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.images.device.type, torch.bfloat16, enabled=self.bfloat16)
+
+
+_unobserved: Callable[[], AbstractContextManager[object]] = torch._C._DisableTorchDispatch  # type: ignore[attr-defined]
+
+
+def _call(model: nn.Module, images: Tensor) -> object:
+    try:
+        return model(images)
+    except DubitoError:
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"The model failed on a {str(images.dtype).removeprefix('torch.')} input of shape "
+            f"{tuple(images.shape)} ({first_line(error)}); check the size, channels and type that it takes."
+        ) from error
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a while. Tensors that the model caches meanwhile are dropped: they could not train."""
+    modules = list(model.modules())
+    training = [module for module in modules if module.training]
+    stores = [
+        store for module in modules for store in (vars(module), module._buffers) if isinstance(store, dict)
+    ]
+    saved = [store.copy() for store in stores]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+        for store, before in zip(stores, saved, strict=True):
+            for name in [name for name, value in store.items() if value is not before.get(name)]:
+                if isinstance(store[name], Tensor):
+                    del store[name]
+                    store.update({name: before[name]} if name in before else {})

@@ -1,0 +1,59 @@
+"""Which noise reaches the output, and in which module it enters."""
+
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+
+from torch import Tensor, jit
+
+from dubito.core.errors import ModelError
+from dubito.core.protocols import Noise, Site
+from dubito.runners.forward import Forward, NoNoise, Observer
+from dubito.runners.recorder import Recorder
+
+
+class _SiteNamer(Observer):
+    def __init__(self, inner: Observer) -> None:
+        self.inner = inner
+        self.running = [""]
+        self.sites: list[Site] = []
+
+    def watching(self) -> AbstractContextManager[object]:
+        return self.inner.watching()
+
+    def saw_noise(self, noise: Noise, value: Tensor) -> None:
+        self.sites.append(Site(self.running[-1], noise))
+        self.inner.saw_noise(noise, value)
+
+    def saw_output(self, output: Tensor, used_generator: bool) -> None:
+        self.inner.saw_output(output, used_generator)
+
+    def enter(self, name: str, *_: object) -> None:
+        self.running.append(name)
+
+    def leave(self, *_: object) -> None:
+        self.running.pop()
+
+
+def survey(forward: Forward) -> list[Site]:
+    """The sites in the order that one pass meets them. Where it cannot be recorded, all of them count."""
+    recorder = Recorder()
+    try:
+        sites = _named_sites(forward, recorder)
+    except ModelError:
+        return _named_sites(forward, Observer())
+    return [site for site in sites if recorder.tape is None or site.noise in recorder.tape.noises.values()]
+
+
+def _named_sites(forward: Forward, observer: Observer) -> list[Site]:
+    namer = _SiteNamer(observer)
+    with ExitStack() as hooks:
+        hooks.enter_context(forward.lock())
+        for name, module in forward.model.named_modules():
+            if not isinstance(module, jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(partial(namer.enter, name)))
+                hooks.enter_context(module.register_forward_hook(namer.leave))
+        try:
+            forward(0, namer)
+        except NoNoise:
+            return []
+    return namer.sites

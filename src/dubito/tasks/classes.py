@@ -1,0 +1,76 @@
+"""Classes for each image or for each pixel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from dubito.core.errors import DubitoError
+from dubito.core.summary import ClassSummary
+from dubito.tasks.outputs import pick_tensor
+
+_PROBS_SLACK = 0.02
+
+
+@dataclass(frozen=True)
+class ClassTask:
+    """A single channel is the second of two classes, under a sigmoid.
+
+    Attributes:
+        outputs: ``"logits"`` (log probabilities too) or ``"probs"``. It is never guessed from the values.
+        output_key: The key or position of the output, where the model returns several.
+        ignore_index: The label of pixels or images that have none.
+    """
+
+    outputs: str = "logits"
+    output_key: str | int | None = None
+    ignore_index: int = 255
+
+    def __post_init__(self) -> None:
+        if self.outputs not in ("logits", "probs"):
+            raise DubitoError(f"outputs is {self.outputs!r}; for classes, use 'logits' or 'probs'.")
+
+    def decode(self, values: Tensor) -> Tensor:
+        """(S, B, C, *) logits."""
+        binary = values.shape[2] == 1
+        if self.outputs == "logits":
+            return torch.cat([torch.zeros_like(values), values], 2) if binary else values
+        probs = torch.cat([1 - values, values], 2) if binary else values
+        if probs.min() < -_PROBS_SLACK or (probs.sum(2) - 1).abs().max() > _PROBS_SLACK:
+            raise DubitoError(
+                "outputs is 'probs', but the model's outputs are not probabilities that sum to 1; "
+                "try outputs='logits'."
+            )
+        return probs.clamp_(min=0).log_()
+
+    def summary(self, shape: Sequence[int], like: Tensor) -> ClassSummary:
+        return ClassSummary((shape[0], max(shape[1], 2), *shape[2:]), like)
+
+
+class Classification(ClassTask):
+    name: ClassVar[str] = "classification"
+
+    def select(self, output: object, images: Tensor) -> Tensor:
+        wanted = "classification needs (B, C); for a map of classes, use task 'segmentation'"
+        scores = pick_tensor(output, self.output_key, len(images), lambda t: t.shape[2:].numel() == 1, wanted)
+        return scores.reshape(len(images), -1)
+
+    def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
+        return False
+
+
+class Segmentation(ClassTask):
+    name: ClassVar[str] = "segmentation"
+
+    def select(self, output: object, images: Tensor) -> Tensor:
+        def fits(tensor: Tensor) -> bool:
+            return 3 <= images.ndim <= 5 and tensor.ndim >= 3 and images.ndim - tensor.ndim in (0, 1)
+
+        wanted = "segmentation needs (B, C, H, W); for one label an image, use task 'classification'"
+        scores = pick_tensor(output, self.output_key, len(images), fits, wanted)
+        return scores if scores.ndim == images.ndim else scores.unsqueeze(1)
+
+    def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
+        return True

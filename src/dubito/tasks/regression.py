@@ -1,0 +1,74 @@
+"""Real values for each image or for each pixel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from dubito.core.errors import DubitoError
+from dubito.core.summary import RegressionSummary
+from dubito.tasks.outputs import named_tensors, pick_tensor
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Results are (B, C) for vectors and (B, C, H, W) for maps; a model's (B,) or (B, H, W) has C = 1.
+
+    Attributes:
+        outputs: ``"mean"``, or ``"mean_log_var"`` for a model that also predicts its noise: a pair of
+            tensors, or one tensor with the means in the first half of its channels.
+        output_key: The key or position of the output, where the model returns several.
+    """
+
+    outputs: str = "mean"
+    output_key: str | int | None = None
+
+    name: ClassVar[str] = "regression"
+
+    def __post_init__(self) -> None:
+        if self.outputs not in ("mean", "mean_log_var"):
+            raise DubitoError(f"outputs is {self.outputs!r}; for regression, use 'mean' or 'mean_log_var'.")
+
+    def select(self, output: object, images: Tensor) -> Tensor:
+        if self.outputs == "mean":
+            return self._with_channels(output, self.output_key, images)
+        parts = named_tensors(output)
+        if self.output_key is None and len(parts) == 2:
+            names = sorted(parts, key=lambda name: "var" in str(name))
+            return torch.cat([self._with_channels(parts[name], None, images) for name in names], 1)
+        values = self._with_channels(output, self.output_key, images)
+        if values.shape[1] % 2:
+            raise DubitoError(
+                f"outputs is 'mean_log_var', but the model returned {values.shape[1]} channels, which do not "
+                "split into means and log variances; try outputs='mean'."
+            )
+        return values
+
+    def _with_channels(self, output: object, key: str | int | None, images: Tensor) -> Tensor:
+        values = pick_tensor(
+            output, key, len(images), lambda _: True, "regression needs real values for each image"
+        )
+        is_bare_map = values.ndim == images.ndim - 1 >= 3 and _has_aspect(values.shape[1:], images.shape[2:])
+        return values.unsqueeze(1) if values.ndim == 1 or is_bare_map else values
+
+    def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
+        return len(selected) == len(images) and len(images) in (4, 5)
+
+    def decode(self, values: Tensor) -> Tensor:
+        """(S, B, 2C, *) means, then noise variances."""
+        if self.outputs == "mean":
+            return torch.cat([values, torch.zeros_like(values)], 2)
+        values[:, :, values.shape[2] // 2 :].exp_()
+        return values
+
+    def summary(self, shape: Sequence[int], like: Tensor) -> RegressionSummary:
+        channels = shape[1] if self.outputs == "mean" else shape[1] // 2
+        return RegressionSummary((shape[0], channels, *shape[2:]), like)
+
+
+def _has_aspect(size: Sequence[int], of: Sequence[int]) -> bool:
+    """Tells a (B, H, W) map from a table such as (B, keypoints, 2)."""
+    scales = [new / old for new, old in zip(size, of, strict=True)]
+    return max(scales) <= 1.25 * min(scales)
