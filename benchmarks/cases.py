@@ -54,9 +54,7 @@ def _resnet50() -> nn.Module:
 
 
 def _deeplab() -> nn.Module:
-    return torchvision.models.segmentation.deeplabv3_mobilenet_v3_large(
-        weights_backbone=None, num_classes=CLASSES
-    )
+    return torchvision.models.segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None, num_classes=CLASSES)
 
 
 def _segformer() -> nn.Module:

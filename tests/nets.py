@@ -136,9 +136,7 @@ def own_randomness(net, x):
 
 def flattened_by_view(net, x):
     flat = net.drop(net.stem(x).view(len(x), -1))
-    return net.head(
-        net.conv(flat.view(len(x), 6, *x.shape[2:])).view(len(x), -1).view(len(x), 6, *x.shape[2:])
-    )
+    return net.head(net.conv(flat.view(len(x), 6, *x.shape[2:])).view(len(x), -1).view(len(x), 6, *x.shape[2:]))
 
 
 def expanded_like_noise(net, x):
@@ -157,9 +155,7 @@ def pooled_with_indices(net, x):
 
 def resized_twice(net, x):
     logits = net.head(net.drop_channels(F.avg_pool2d(net.stem(x), 4)))
-    return F.interpolate(
-        F.interpolate(logits, scale_factor=1.7), scale_factor=2, mode="bicubic", align_corners=True
-    )
+    return F.interpolate(F.interpolate(logits, scale_factor=1.7), scale_factor=2, mode="bicubic", align_corners=True)
 
 
 def auxiliary_head(net, x):

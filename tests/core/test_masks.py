@@ -27,10 +27,7 @@ def test_one_draw_is_ordinary_dropout(shape, stratified):
     """The number dropped is binomial: units that shared their noise would spread it wider, or narrower."""
     units, rate, repeats = math.prod(shape), 0.25, 300
     dropped = torch.stack(
-        [
-            (Masks(shape, rate, seed, 0, 30, stratified).sample(range(7, 8)) == 0).sum()
-            for seed in range(repeats)
-        ]
+        [(Masks(shape, rate, seed, 0, 30, stratified).sample(range(7, 8)) == 0).sum() for seed in range(repeats)]
     )
     scores = (dropped - units * rate) / math.sqrt(units * rate * (1 - rate))
     assert scores.mean().abs() < 4 / math.sqrt(repeats)

@@ -14,8 +14,8 @@ LIKE = torch.empty(0)
 
 
 def class_summary(logits):
-    summary = ClassSummary(logits.shape[1:], LIKE)
-    summary.add(logits.clone())
+    summary = ClassSummary(logits.shape[1:], LIKE, variance=True)
+    summary.add(Maps(logits))
     return summary
 
 
@@ -32,14 +32,12 @@ def test_hand_computed_class_measures():
         out.variation_ratio,
         out.labels,
     ]
-    assert [each.item() for each in found] == pytest.approx(
-        [0.61086, 0.50912, 0.10175, 0.04, 0.7, 0.3, 0], abs=1e-5
-    )
+    assert [each.item() for each in found] == pytest.approx([0.61086, 0.50912, 0.10175, 0.04, 0.7, 0.3, 0], abs=1e-5)
 
 
 def test_hand_computed_variance_split():
     summary = RegressionSummary((1, 1), LIKE)
-    summary.add(torch.tensor([[[1.0, 1.0]], [[3.0, 2.0]]]))
+    summary.add(Maps(torch.tensor([[[1.0, 0.0]], [[3.0, math.log(2)]]])))
     out = summary.result()
     assert [each.item() for each in (out.mean, out.epistemic, out.aleatoric, out.total)] == [2, 1, 1.5, 2.5]
 
@@ -71,8 +69,8 @@ def test_merged_class_summaries_equal_the_stacked_formulas(seed, draws, classes,
 def test_regression_spread_survives_a_large_mean(seed, cut):
     means = 1e4 + torch.randn(8, 2, 3, generator=torch.Generator().manual_seed(seed))
     first, second = RegressionSummary((2, 3), LIKE), RegressionSummary((2, 3), LIKE)
-    first.add(torch.cat([means, torch.ones_like(means)], 2)[:cut])
-    second.add(torch.cat([means, torch.ones_like(means)], 2)[cut:])
+    first.add(Maps(means[:cut]))
+    second.add(Maps(means[cut:]))
     first.merge(second)
     assert_close(first.result().epistemic, means.double().var(0, correction=0).float(), atol=5e-3, rtol=0)
 
@@ -89,3 +87,13 @@ def test_tiles_equal_whole_resized_maps(source, size, mode):
     for region, tile in maps.tiles():
         assembled[:, *region] = tile
     assert_close(assembled, maps.whole(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [1, 10, 1000])
+def test_enlarging_inside_the_summary_equals_enlarging_first(scale):
+    logits = scale * torch.randn(4, 1, 5, 9, 11, generator=torch.Generator().manual_seed(0))
+    maps = Maps(logits).resized((70, 200))
+    summary = ClassSummary(maps.shape[1:], LIKE)
+    summary.add(maps)
+    found, expected = summary.result(), class_summary(maps.whole()).result()
+    assert_close((found.probs, found.epistemic), (expected.probs, expected.epistemic), atol=3e-6 * scale, rtol=0)

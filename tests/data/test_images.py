@@ -75,9 +75,7 @@ def test_every_orientation(tmp_path, name, orientation):
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_16_bit_colour_is_turned_too(tmp_path, orientation):
     png = cv2.imencode(".png", RGB16[..., ::-1])[1].tobytes()
-    (tmp_path / "a.png").write_bytes(
-        png[:33] + png_chunk(b"eXIf", exif(orientation).tobytes()[6:]) + png[33:]
-    )
+    (tmp_path / "a.png").write_bytes(png[:33] + png_chunk(b"eXIf", exif(orientation).tobytes()[6:]) + png[33:])
     tags = {256: 9, 257: 6, 258: 16, 259: 1, 262: 2, 273: 122, 274: orientation, 277: 3, 279: RGB16.nbytes}
     entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
     (tmp_path / "a.tif").write_bytes(b"II*\0\x08\0\0\0\x09\0" + entries + bytes(4) + RGB16.tobytes())

@@ -140,9 +140,7 @@ def test_white_is_void_once_any_mask_has_another_id(tmp_path):
 
 def test_class_dict_gives_names_and_colours(tmp_path):
     mask_folders(tmp_path, [[(9, 9, 200), (0, 255, 0), (9, 9, 200)]])
-    split = open_split(
-        build(tmp_path, {"class_dict.csv": b"name,r,g,b\nland,0,255,0\nsea, 9, 9, 200\n"}), None
-    )
+    split = open_split(build(tmp_path, {"class_dict.csv": b"name,r,g,b\nland,0,255,0\nsea, 9, 9, 200\n"}), None)
     assert (split.class_names, split.palette[1], targets(split)) == (
         ("land", "sea"),
         (9, 9, 200),

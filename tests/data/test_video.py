@@ -33,9 +33,7 @@ def encode(path, images, *, codec="libx264", first=0, rotation=0, tags=None, sou
         if tags:
             stream.codec_context.colorspace, stream.codec_context.color_range = tags
         for index, image in enumerate(images):
-            frame = av.VideoFrame.from_ndarray(
-                image, format="yuv444p" if tags else "rgb24", channel_last=True
-            )
+            frame = av.VideoFrame.from_ndarray(image, format="yuv444p" if tags else "rgb24", channel_last=True)
             if tags:
                 frame.colorspace, frame.color_range = tags
             frame.pts, frame.time_base = first + index, Fraction(1, 30)

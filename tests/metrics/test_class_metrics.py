@@ -120,9 +120,7 @@ def test_hand_computed_ause():
 
 def test_aurc_is_the_mean_over_every_order_of_ties():
     wrong, score = np.array([0, 1, 0, 1, 1, 0]), np.array([1.0, 1, 2, 2, 2, 3])
-    orders = [
-        list(order) for order in itertools.permutations(range(6)) if (score[list(order)] == score).all()
-    ]
+    orders = [list(order) for order in itertools.permutations(range(6)) if (score[list(order)] == score).all()]
     expected = np.mean([wrong[order].cumsum() / np.arange(1, 7) for order in orders])
     result = measure(*binary([0.8] * 6, 1 - wrong), {"s": torch.tensor(score)}).result()
     assert result["aurc_s"] == approx(expected)

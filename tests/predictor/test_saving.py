@@ -88,9 +88,7 @@ def flip_a_byte(path):
 
 
 def edit(folder, **changes):
-    (folder / "dubito.json").write_text(
-        json.dumps(json.loads((folder / "dubito.json").read_text()) | changes)
-    )
+    (folder / "dubito.json").write_text(json.dumps(json.loads((folder / "dubito.json").read_text()) | changes))
 
 
 @pytest.mark.parametrize(
@@ -141,9 +139,9 @@ def test_a_transformers_folder_brings_its_preprocessing(tmp_path):
     model = tiny_segformer()
     model.config.id2label = dict(enumerate("xyz"))
     model.save_pretrained(tmp_path)
-    transformers.SegformerImageProcessor(
-        size={"height": 32, "width": 64}, image_mean=[0.5] * 3
-    ).save_pretrained(tmp_path)
+    transformers.SegformerImageProcessor(size={"height": 32, "width": 64}, image_mean=[0.5] * 3).save_pretrained(
+        tmp_path
+    )
     loaded = dubito.load(f"hf:{tmp_path}")
     assert (loaded.task.name, loaded.class_names) == ("segmentation", list("xyz"))
     assert (tuple(loaded.preprocess.size), tuple(loaded.preprocess.mean)) == ((32, 64), (0.5,) * 3)

@@ -22,9 +22,7 @@ from dubito import DubitoError
 
 def fingerprint(model):
     tensors = {name: (value.tolist(), value.stride()) for name, value in model.state_dict().items()}
-    modules = [
-        (m.training, len(m._forward_hooks), len(m._forward_pre_hooks), list(vars(m))) for m in model.modules()
-    ]
+    modules = [(m.training, len(m._forward_hooks), len(m._forward_pre_hooks), list(vars(m))) for m in model.modules()]
     return tensors, modules, torch.get_rng_state().tolist()
 
 
@@ -127,10 +125,7 @@ def test_library_models_get_noise_that_reaches_the_output(create, site):
 
 
 def test_explain_works_before_any_call():
-    assert (
-        "4: channel dropout at rate 0.1, added"
-        in dubito.wrap(nets.segmenter(rate=0), "segmentation").explain()
-    )
+    assert "4: channel dropout at rate 0.1, added" in dubito.wrap(nets.segmenter(rate=0), "segmentation").explain()
 
 
 def test_named_sites_replace_the_models_own():
@@ -190,9 +185,7 @@ def test_the_binary_forms_agree(outputs):
 
 
 def test_150_classes_and_volumes():
-    assert (
-        dubito.wrap(nets.segmenter(150), "segmentation")(nets.images()).probs.sum(1).allclose(torch.ones(1))
-    )
+    assert dubito.wrap(nets.segmenter(150), "segmentation")(nets.images()).probs.sum(1).allclose(torch.ones(1))
     model = nn.Sequential(nn.Conv3d(1, 6, 3, 2, 1), nn.Dropout3d(0.3), nn.Conv3d(6, 3, 1))
     volume = torch.randn(2, 1, 6, 8, 10)
     out = dubito.wrap(model, "segmentation")(volume, draws=True)
@@ -233,9 +226,7 @@ def test_predict_takes_paths_pil_images_and_arrays(tmp_path):
 def test_timm_preprocessing_matches_timm():
     model = timm.create_model("resnet10t")
     pixels = np.asarray(Image.radial_gradient("L").resize((400, 300)).convert("RGB"))
-    expected = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(
-        Image.fromarray(pixels)
-    )
+    expected = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(Image.fromarray(pixels))
     assert_close(dubito.wrap(model).prepare(pixels)[0], expected, atol=0.04, rtol=0)
 
 

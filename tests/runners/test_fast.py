@@ -12,9 +12,7 @@ from benchmarks.cases import CASES
 
 
 def assert_fast_equals_plain(model, inputs, task="segmentation", samples=7, **options):
-    fast, plain = (
-        dubito.wrap(model, task, samples=samples, runner=name, **options) for name in ("fast", "plain")
-    )
+    fast, plain = (dubito.wrap(model, task, samples=samples, runner=name, **options) for name in ("fast", "plain"))
     for images in inputs:
         found, expected = fast(images, draws=True), plain(images, draws=True)
         for name in ("draws", "probs", "aleatoric", "epistemic"):

@@ -27,9 +27,7 @@ def adapter(library: str) -> Adapter:
     try:
         return cast(Adapter, import_module(f"dubito.adapters.{_ADAPTERS[library]}"))
     except ModuleNotFoundError as error:
-        raise DubitoError(
-            f"This model needs a package that is missing; run: pip install {error.name}"
-        ) from error
+        raise DubitoError(f"This model needs a package that is missing; run: pip install {error.name}") from error
 
 
 def hints_of(model: nn.Module) -> Hints:
@@ -58,9 +56,7 @@ def build(architecture: dict[str, Any]) -> nn.Module:
         with borrowed_generators(torch.device("cpu")):
             return builder.build(architecture["config"]).eval()
     except Exception as error:
-        raise DubitoError(
-            f"Cannot build the saved architecture ({first_line(error)}); pass it as model=."
-        ) from error
+        raise DubitoError(f"Cannot build the saved architecture ({first_line(error)}); pass it as model=.") from error
 
 
 def _library_of(model: nn.Module) -> str | None:

@@ -14,8 +14,7 @@ from dubito.core.errors import DubitoError
 
 def hints(model: nn.Module) -> Hints:
     ends_in_probs = any(
-        isinstance(module, (nn.Sigmoid, nn.Softmax))
-        for module in getattr(model, "segmentation_head", model).modules()
+        isinstance(module, (nn.Sigmoid, nn.Softmax)) for module in getattr(model, "segmentation_head", model).modules()
     )
     return Hints("segmentation", outputs="probs" if ends_in_probs else None)
 
@@ -29,9 +28,7 @@ def build(config: dict[str, Any]) -> nn.Module:
     architecture = smp.MODEL_ARCHITECTURES_MAPPING[config["name"].lower()]
     # Options that the class does not name would be handed on to timm, where some of them open files.
     options = {
-        name: value
-        for name, value in config["options"].items()
-        if name in inspect.signature(architecture).parameters
+        name: value for name, value in config["options"].items() if name in inspect.signature(architecture).parameters
     }
     if ":" in options["encoder_name"]:
         raise DubitoError(f"the encoder {options['encoder_name']!r} would be fetched from elsewhere")

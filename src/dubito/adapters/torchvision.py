@@ -45,9 +45,7 @@ def configs(model: nn.Module) -> Iterable[dict[str, Any]]:
 
 def build(config: dict[str, Any]) -> nn.Module:
     builder = models.get_model_builder(config["name"])
-    offline = (
-        {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
-    )
+    offline = {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
     model = builder(num_classes=config["num_classes"], **offline)
     _CONFIGS[model] = config
     return model

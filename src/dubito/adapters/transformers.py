@@ -65,9 +65,7 @@ def configs(model: Any) -> Iterable[dict[str, Any]]:
 
 def build(config: dict[str, Any]) -> nn.Module:
     settings = transformers.AutoConfig.for_model(**_offline(config["options"]))
-    return getattr(transformers, f"AutoModel{_head(config['head'])}").from_config(
-        settings, trust_remote_code=False
-    )
+    return getattr(transformers, f"AutoModel{_head(config['head'])}").from_config(settings, trust_remote_code=False)
 
 
 def _head(class_name: str) -> str | None:
@@ -98,9 +96,7 @@ def _preprocess(source: str, task: str) -> Preprocess | None:
             size, crop = kept, min(1.0, kept[0] / size[0])
         elif processor["size"].get("shortest_edge") and size[0] < 384:
             crop = processor.get("crop_pct") or 1.0
-    return Preprocess(
-        size, mean, std, crop, "bicubic" if processor.get("resample") == _BICUBIC else "bilinear"
-    )
+    return Preprocess(size, mean, std, crop, "bicubic" if processor.get("resample") == _BICUBIC else "bilinear")
 
 
 def _size(size: dict[str, int] | None) -> tuple[int, int] | None:

@@ -80,9 +80,7 @@ class PredictJob:
                 self._image(entry)
             entry.finished = True
         except DubitoError as error:
-            self.failures.append(
-                str(error) if Path(entry.source).name in str(error) else f"{entry.source}: {error}"
-            )
+            self.failures.append(str(error) if Path(entry.source).name in str(error) else f"{entry.source}: {error}")
             self.on_failure(self.failures[-1])
         finally:
             if entry.rows:
@@ -140,9 +138,7 @@ class PredictJob:
     def _description(self) -> str:
         predictor = self.predictor
         method = (
-            f"{predictor.posterior.name}, {predictor.samples} draws"
-            if predictor.posterior.stochastic
-            else "one pass"
+            f"{predictor.posterior.name}, {predictor.samples} draws" if predictor.posterior.stochastic else "one pass"
         )
         return f"{self.model_name}: {predictor.task.name}; {method}; {predictor.preprocess.describe()}."
 

@@ -74,9 +74,7 @@ class ResultsFolder:
         sources, root = {entry.stamp[0] for entry in wanted}, self.path.resolve()
         for entry in wanted:
             if entry.is_video and str(root / entry.picture) in sources:
-                raise DubitoError(
-                    f"The result would replace the input {root / entry.picture}; choose another --out."
-                )
+                raise DubitoError(f"The result would replace the input {root / entry.picture}; choose another --out.")
         if not overwrite:
             self._refuse_conflicts(wanted, settings)
         if overwrite and self.state.get("settings") != settings:
@@ -118,9 +116,7 @@ class ResultsFolder:
                 new_files += entry.files
             elif known.finished and known.stamp != entry.stamp:
                 other = "an earlier version of " if known.stamp[0] == entry.stamp[0] else ""
-                raise DubitoError(
-                    f"{self.path / known.picture} was made from {other}{known.source}; {_OVERWRITE}."
-                )
+                raise DubitoError(f"{self.path / known.picture} was made from {other}{known.source}; {_OVERWRITE}.")
         for name in new_files:
             if (self.path / name).exists():
                 raise DubitoError(f"{self.path / name} already exists; {_OVERWRITE}.")

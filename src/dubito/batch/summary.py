@@ -24,9 +24,7 @@ def write_summary(results: ResultsFolder, description: str, failures: Sequence[s
     if not pairs:
         return
     extras = [name for name in pairs[0][1] if name not in ("source", "frame", "time", *_MEASURES)]
-    write_csv(
-        results.path / SUMMARY, ["source", "frame", *_MEASURES, "time", *extras], (row for _, row in pairs)
-    )
+    write_csv(results.path / SUMMARY, ["source", "frame", *_MEASURES, "time", *extras], (row for _, row in pairs))
     shown = list(islice(_most_uncertain(results, pairs), _CARDS))
     pictures = dict(_pictures(results, shown))
     write_page(
@@ -49,9 +47,7 @@ def write_summary(results: ResultsFolder, description: str, failures: Sequence[s
     )
 
 
-def _most_uncertain(
-    results: ResultsFolder, pairs: Sequence[tuple[Entry, Row]]
-) -> Iterator[tuple[Entry, Row]]:
+def _most_uncertain(results: ResultsFolder, pairs: Sequence[tuple[Entry, Row]]) -> Iterator[tuple[Entry, Row]]:
     times: dict[str, list[float]] = defaultdict(list)
     for entry, row in sorted(pairs, key=lambda pair: -pair[1]["total"]):
         time = row.get("time", 0.0)

@@ -26,8 +26,7 @@ _TENSORS_NAME = re.compile(r"tensors-[0-9a-f]{12}\.safetensors")
 
 def write_folder(folder: Path, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     copies = {
-        name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, t in tensors.items()
+        name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
     }
     data = safetensors.torch.save(copies)
     checksum = hashlib.sha256(data).hexdigest()

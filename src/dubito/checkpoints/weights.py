@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -18,11 +19,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         raise DubitoError(f"There is no weights file at {path}; check the path.")
     try:
         is_safetensors = path.suffix == ".safetensors"
-        state = (
-            safetensors.torch.load_file(path)
-            if is_safetensors
-            else torch.load(path, "cpu", weights_only=True)
-        )
+        state: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
         state = next((state[key] for key in _WRAPPER_KEYS if isinstance(state.get(key), Mapping)), state)
     except Exception as error:
         raise DubitoError(
@@ -34,9 +31,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: Path) -> None:
     """Fill all of ``model``, allowing for the prefix that DataParallel, Lightning or torch.compile adds."""
-    wanted = {
-        name: tensor for name, tensor in model.state_dict().items() if "num_batches_tracked" not in name
-    }
+    wanted = {name: tensor for name, tensor in model.state_dict().items() if "num_batches_tracked" not in name}
     first = next(iter(wanted), "")
     prefixes = sorted((name.removesuffix(first) for name in state if name.endswith(first)), key=len)
     prefix = next((each for each in prefixes if all(each + name in state for name in wanted)), "")

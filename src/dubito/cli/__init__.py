@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -18,7 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for name, command in {"demo": demo, "predict": predict, "train": train}.items():
+_COMMANDS: dict[str, Callable[..., None]] = {"demo": demo, "predict": predict, "train": train}
+for name, command in _COMMANDS.items():
     app.command(name)(command)
 
 

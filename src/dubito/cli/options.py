@@ -23,51 +23,36 @@ Seed = Annotated[int, typer.Option(help="Fixes the noise.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: cuda if there is one]")]
 Size = Annotated[str | None, typer.Option(help="The size that images are resized to.", metavar="HxW")]
-IgnoreIndex = Annotated[
-    int | None, typer.Option(help="The label of unlabelled pixels, if not the layout's own.")
-]
+IgnoreIndex = Annotated[int | None, typer.Option(help="The label of unlabelled pixels, if not the layout's own.")]
 
 
 @dataclass(frozen=True)
 class ModelOptions:
     """Each replaces what the model's own config or saved folder says."""
 
-    weights: Annotated[Path | None, typer.Option(help="A state dict, or a saved folder, for the model.")] = (
-        None
-    )
+    weights: Annotated[Path | None, typer.Option(help="A state dict, or a saved folder, for the model.")] = None
     task: Annotated[str | None, typer.Option(help="classification, segmentation or regression.")] = None
     method: Annotated[str | None, typer.Option(help="dropout or none.  [default: dropout]")] = None
     samples: Annotated[int | None, typer.Option(help="The number of draws.  [default: 30]")] = None
-    where: Annotated[
-        str | None, typer.Option(help="auto, own, head, or module names with commas between.")
-    ] = None
+    where: Annotated[str | None, typer.Option(help="auto, own, head, or module names with commas between.")] = None
     rate: Annotated[float | None, typer.Option(help="The dropout rate at every site.")] = None
     size: Size = None
-    mean: Annotated[
-        str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")
-    ] = None
-    std: Annotated[
-        str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")
-    ] = None
+    mean: Annotated[str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")] = None
+    std: Annotated[str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")] = None
     class_names: Annotated[str | None, typer.Option(help="Names with commas between.")] = None
-    num_classes: Annotated[int | None, typer.Option(help="For a library model with your own --weights.")] = (
-        None
-    )
-    outputs: Annotated[
-        str | None, typer.Option(help="logits or probs; for regression, mean or mean_log_var.")
-    ] = None
+    num_classes: Annotated[int | None, typer.Option(help="For a library model with your own --weights.")] = None
+    outputs: Annotated[str | None, typer.Option(help="logits or probs; for regression, mean or mean_log_var.")] = None
     output_key: Annotated[str | None, typer.Option(help="Which of the model's outputs to use.")] = None
     ignore_index: IgnoreIndex = None
     precision: Annotated[str | None, typer.Option(help="float32 or bfloat16.  [default: float32]")] = None
     device: Device = None
 
     def load(self, name: str) -> "Predictor":
-        given = {
-            key: _PARSERS.get(key, _same)(value) for key, value in vars(self).items() if value is not None
-        }
+        given = {key: _PARSERS.get(key, _same)(value) for key, value in vars(self).items() if value is not None}
         from dubito.predictor.loading import load
 
-        return load(name, **given | {"device": best_device(self.device)})
+        given["device"] = best_device(self.device)
+        return load(name, **given)
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:

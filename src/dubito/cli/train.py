@@ -31,9 +31,7 @@ def train(
     batch_size: Annotated[int, typer.Option(min=2)] = 8,
     learning_rate: Annotated[float, typer.Option(min=0)] = 4e-3,
     size: Size = None,
-    crop: Annotated[
-        str, typer.Option(help="The size of training crops, at most.", metavar="HxW")
-    ] = "256x288",
+    crop: Annotated[str, typer.Option(help="The size of training crops, at most.", metavar="HxW")] = "256x288",
     rendered: Annotated[int, typer.Option(min=0, help="Rendered street frames to add to each epoch.")] = 0,
     half: Annotated[bool, typer.Option("--half", help="Store the weights as float16.")] = False,
     ignore_index: IgnoreIndex = None,

@@ -10,11 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dubito.core.summary import Region
+from dubito.core.scratch import Scratch
 
-_TILE_VALUES = {"cpu": 600_000}
+Region = tuple[slice, ...]
+"""Part of a (B, K, *) tensor. It spans all of K; the empty tuple is the whole tensor."""
+
+_TILE_VALUES = {"cpu": 800_000}
 _ACCELERATOR_TILE_VALUES = 32_000_000
-_CPU_TILE_WIDTH = 128
+# A longer side would spend most of its matrix product on zeros.
+_LARGEST_CPU_TILE = (64, 160)
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
@@ -28,9 +32,7 @@ class Resize:
     scale: tuple[float, ...] | None = None
 
     def __call__(self, maps: Tensor) -> Tensor:
-        return F.interpolate(
-            maps, None if self.scale else self.size, self.scale, self.mode, self.align_corners
-        )
+        return F.interpolate(maps, None if self.scale else self.size, self.scale, self.mode, self.align_corners)
 
     def matrix(self, axis: int, length: int) -> Tensor:
         """The (new, ``length``) weights of a 2-D resize along one axis."""
@@ -55,6 +57,10 @@ class Maps:
         """The type of the tiles: statistics are never kept in less than float32."""
         return torch.promote_types(self.values.dtype, torch.float32)
 
+    def like(self) -> Tensor:
+        """An empty tensor on the device and of the type of the tiles."""
+        return self.values.new_empty(0, dtype=self.dtype)
+
     def resized(self, size: Sequence[int]) -> "Maps":
         if self.shape[3:] == tuple(size):
             return self
@@ -68,7 +74,7 @@ class Maps:
         return maps.unflatten(0, self.values.shape[:2])
 
     def tiles(self) -> Iterator[tuple[Region, Tensor]]:
-        """Regions that cover (B, K, *), each with a new (S, b, K, *) tensor of its resized values."""
+        """Regions that cover (B, K, *), each with its (S, b, K, *) values, to use up before the next."""
         budget = _TILE_VALUES.get(self.values.device.type, _ACCELERATOR_TILE_VALUES)
         if self.values.ndim == 3:
             return iter([((), self.values.to(self.dtype, copy=True))])
@@ -77,19 +83,27 @@ class Maps:
         return _bands(self.whole(), budget)
 
     def _resized_tiles(self, budget: int) -> Iterator[tuple[Region, Tensor]]:
-        # Resizing is linear and separable, so a tile is two small matrix products over all draws and classes.
+        """Resizing is linear and separable, so a tile is two matrix products over all draws and classes.
+
+        Rows lie outermost in a tile. Every later step then gives each thread the same rows, which stay in
+        its own cache.
+        """
         draws, batch, channels, height, width = self.values.shape
-        tile_width = _CPU_TILE_WIDTH if self.values.is_cpu else self.shape[4]
-        tile_height = (
-            min(48, max(1, budget // (draws * channels * tile_width))) if self.values.is_cpu else 128
-        )
-        row_spans = _spans(self.resizes, 0, height, tile_height, self.values.device, self.dtype)
-        column_spans = _spans(self.resizes, 1, width, tile_width, self.values.device, self.dtype)
+        most_rows, most_columns = _LARGEST_CPU_TILE if self.values.is_cpu else self.shape[3:]
+        column_spans = _spans(self.resizes, 1, width, most_columns, self.values.device, self.dtype)
+        row_values = draws * channels * len(column_spans[0][2])
+        tile_rows = max(2, min(most_rows, budget // row_values) // 2 * 2)
+        row_spans = _spans(self.resizes, 0, height, tile_rows, self.values.device, self.dtype)
+        strip_memory, tile_memory = Scratch(), Scratch()
         for image, (columns, source_columns, across) in product(range(batch), column_spans):
-            source = self.values[:, image, :, :, source_columns].permute(2, 0, 1, 3)
-            strip = (source.contiguous().to(self.dtype) @ across.T).flatten(1)
+            source = self.values[:, image, :, :, source_columns].permute(2, 0, 1, 3).contiguous().to(self.dtype)
+            strip = strip_memory.shaped((height, draws, channels, len(across)), source)
+            torch.matmul(source, across.T, out=strip)
             for rows, source_rows, down in row_spans:
-                tile = (down @ strip[source_rows]).view(len(down), draws, 1, channels, -1)
+                halves = 2 - len(down) % 2
+                tile = tile_memory.shaped((len(down), draws, 1, channels, len(across)), source)
+                read = strip[source_rows].flatten(1).expand(halves, -1, -1)
+                torch.bmm(down.unflatten(0, (halves, -1)), read, out=tile.view(halves, -1, read.shape[2]))
                 yield (slice(image, image + 1), slice(None), rows, columns), tile.permute(1, 2, 3, 0, 4)
 
 
@@ -106,16 +120,14 @@ def _bands(maps: Tensor, budget: int) -> Iterator[tuple[Region, Tensor]]:
 def _spans(
     resizes: tuple[Resize, ...], axis: int, length: int, step: int, device: torch.device, dtype: torch.dtype
 ) -> list[tuple[slice, slice, Tensor]]:
-    """Even stretches of one resized axis, each with the source stretch that it reads and the weights."""
+    """Stretches of one resized axis, each with the source stretch that it reads and the weights."""
     matrix = resizes[0].matrix(axis, length)
     for resize in resizes[1:]:
         matrix = resize.matrix(axis, len(matrix)) @ matrix
     spans, start = [], 0
-    for weights in matrix.chunk(math.ceil(len(matrix) / step)):
+    for weights in matrix.split(step):
         read = weights.any(0).nonzero()
         source = slice(int(read[0]), int(read[-1]) + 1)
-        spans.append(
-            (slice(start, start + len(weights)), source, weights[:, source].contiguous().to(device, dtype))
-        )
+        spans.append((slice(start, start + len(weights)), source, weights[:, source].contiguous().to(device, dtype)))
         start += len(weights)
     return spans

@@ -8,6 +8,7 @@ from typing import Self
 import torch.nn.functional as F
 from torch import Tensor
 
+from dubito.core.errors import DubitoError
 from dubito.core.top_class import top_class
 
 
@@ -59,11 +60,11 @@ class ClassPrediction(Prediction):
 
     Attributes:
         probs: (B, C, *) mean probabilities.
-        class_variance: (B, C, *) variance of each probability over the draws.
+        class_variance: (B, C, *) variance of each probability over the draws, if it was asked for.
     """
 
     probs: Tensor
-    class_variance: Tensor
+    class_variance: Tensor | None = None
 
     @cached_property
     def _top(self) -> tuple[Tensor, Tensor]:
@@ -87,6 +88,8 @@ class ClassPrediction(Prediction):
     @property
     def variance(self) -> Tensor:
         """(B, *) ``class_variance`` averaged over the classes."""
+        if self.class_variance is None:
+            raise DubitoError("The softmax variance was not computed; call the predictor with variance=True.")
         return self.class_variance.mean(1)
 
 

@@ -10,6 +10,7 @@ from typing import ClassVar, Protocol
 
 from torch import Tensor, nn
 
+from dubito.core.maps import Maps
 from dubito.core.summary import Summary
 
 
@@ -70,8 +71,11 @@ class Task(Protocol):
     def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
         """Whether a selected tensor of this shape is a map over images of that shape."""
 
-    def decode(self, values: Tensor) -> Tensor:
-        """Turn (S, B, K, *) selected values into what this task's summary adds."""
+    def decode(self, selected: Maps) -> Maps:
+        """What this task's summary adds: logits for classes."""
 
-    def summary(self, shape: Sequence[int], like: Tensor) -> Summary:
-        """An empty summary for selected tensors of ``shape``, (B, K, *), with the device and type of ``like``."""
+    def summary(self, decoded: Maps, variance: bool) -> Summary:
+        """An empty summary for draws like these. ``variance`` asks for it where it is optional."""
+
+    def each_draw(self, decoded: Maps) -> Tensor:
+        """(S, B, C, *) probabilities or means."""

@@ -21,9 +21,7 @@ def borrowed_generators(device: torch.device, *key: int) -> Iterator[Callable[[]
     saved = [each.get_state() for each in generators]
     seeded = [each.manual_seed(int(generator(*key).integers(2**63))).get_state() for each in generators]
     try:
-        yield lambda: any(
-            not each.get_state().equal(state) for each, state in zip(generators, seeded, strict=True)
-        )
+        yield lambda: any(not each.get_state().equal(state) for each, state in zip(generators, seeded, strict=True))
     finally:
         for each, state in zip(generators, saved, strict=True):
             each.set_state(state)

@@ -2,24 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol, Self
+from dataclasses import replace
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
+from dubito.core.maps import Maps
 from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
-
-Region = tuple[slice, ...]
-"""Part of a (B, C, *) tensor. It spans all of C; the empty tuple is the whole tensor."""
+from dubito.core.scratch import Scratch
 
 _BITS_PER_NAT = math.log2(math.e)
+# A logit this far below its pixel's largest still gives a normal float32 weight.
+_SAFE_BITS = -100.0
+# Stands in for minus infinity, which would turn a product with zero into NaN.
+_FEWEST_BITS = -1e30
+_SMALL = 2_000_000  # values in a temporary tensor
 
 
 class Summary(Protocol):
     """Statistics whose size does not depend on the number of draws."""
 
-    def add(self, draws: Tensor, region: Region = ()) -> Tensor:
-        """Take in (S, B, K, *) draws over ``region``, which it may overwrite, and return what each predicts."""
+    def add(self, draws: Maps) -> None: ...
 
     def merge(self, other: Self) -> None: ...
 
@@ -27,80 +31,99 @@ class Summary(Protocol):
 
 
 class ClassSummary:
-    """Sums of probabilities, of their squares and of entropies, from (S, B, C, *) logits."""
+    """Sums of probabilities and of entropies, from (S, B, C, *) logits.
 
-    def __init__(self, shape: Sequence[int], like: Tensor) -> None:
-        self.count = like.new_zeros(shape[0], 1, *shape[2:])
-        self.entropy = torch.zeros_like(self.count)
+    Args:
+        variance: Also sum squared probabilities, which makes adding about a fifth slower.
+    """
+
+    def __init__(self, shape: Sequence[int], like: Tensor, variance: bool = False) -> None:
+        self.count = 0
+        self.entropy = like.new_zeros(shape[0], 1, *shape[2:])
         self.probs = like.new_zeros(shape)
-        self.squares = like.new_zeros(shape)
+        self.squares = like.new_zeros(shape) if variance else None
+        self._scratch = Scratch()
 
-    def add(self, draws: Tensor, region: Region = ()) -> Tensor:
-        # Softmax and entropy share one exponential, in base 2, which is twice as fast as base e.
-        peak = draws.amax(2, keepdim=True).mul_(-_BITS_PER_NAT)
-        bits = torch.add(peak, draws, alpha=_BITS_PER_NAT, out=draws)
-        weights = bits.exp2()
-        scale = weights.sum(2, keepdim=True).reciprocal_()
-        # A class with a logit of minus infinity gives 0 * inf, which counts as 0.
-        mean_bits = bits.mul_(weights).nansum(2, keepdim=True)
-        negative_entropy = scale.log2().addcmul_(mean_bits, scale)
-        probs = weights.mul_(scale)
-        self.entropy[region].sub_(negative_entropy.sum(0), alpha=1 / _BITS_PER_NAT)
-        self.probs[region].add_(probs.sum(0))
-        self.squares[region].add_(torch.mul(probs, probs, out=draws).sum(0))
-        self.count[region].add_(len(draws))
-        return probs
+    def add(self, draws: Maps) -> None:
+        # Softmax ignores a shift, so the largest logit comes off before the maps are enlarged.
+        values = draws.values.to(draws.dtype, memory_format=torch.contiguous_format, copy=True)
+        values.sub_(values.amax(2, keepdim=True)).mul_(_BITS_PER_NAT).clamp_(min=_FEWEST_BITS)
+        may_underflow = bool(draws.resizes and values.min() < _SAFE_BITS)
+        for region, bits in replace(draws, values=values).tiles():
+            if may_underflow:
+                bits.sub_(bits.amax(2, keepdim=True))
+            # Softmax and entropy share one exponential, in base 2, which is twice as fast as base e.
+            weights = torch.exp2(bits, out=self._scratch.like(bits))
+            scale = _sum(weights, 2).reciprocal_()
+            negative_entropy = scale.log().addcmul_(_sum(bits.mul_(weights), 2), scale, value=1 / _BITS_PER_NAT)
+            self.entropy[region].sub_(_sum(negative_entropy, 0)[0])
+            self.probs[region].add_(_sum(weights.mul_(scale), 0)[0])
+            if self.squares is not None:
+                self.squares[region].add_(_sum(weights.square_(), 0)[0])
+        self.count += len(values)
 
     def merge(self, other: Self) -> None:
-        for name, sums in vars(self).items():
-            sums += getattr(other, name)
+        self.count += other.count
+        self.entropy += other.entropy
+        self.probs += other.probs
+        self.squares = None if self.squares is None or other.squares is None else self.squares + other.squares
 
     def result(self) -> ClassPrediction:
         probs = self.probs / self.count
-        scratch = probs.clamp(min=torch.finfo(probs.dtype).tiny).log_()
-        total = scratch.mul_(probs).sum(1).neg_().clamp_(min=0)
-        variance = torch.div(self.squares, self.count, out=scratch).addcmul_(probs, probs, value=-1)
+        total = torch.zeros_like(self.entropy[:, 0])
+        for part in probs.split(max(1, _SMALL // total.numel()), 1):
+            total -= part.clamp(min=torch.finfo(probs.dtype).tiny).log_().mul_(part).sum(1)
         # Rounding alone must not show as disagreement where there was a single draw.
         several = self.count > 1
-        epistemic = (total - (self.entropy / self.count)[:, 0]).clamp_(min=0).minimum(total) * several[:, 0]
-        return ClassPrediction(
-            probs=probs,
-            class_variance=variance.clamp_(min=0).mul_(several),
-            aleatoric=total - epistemic,
-            epistemic=epistemic,
-        )
+        epistemic = (total - self.entropy[:, 0] / self.count).clamp_(min=0).minimum(total.clamp_(min=0)).mul_(several)
+        variance = None
+        if self.squares is not None:
+            variance = (self.squares / self.count).addcmul_(probs, probs, value=-1).clamp_(min=0).mul_(several)
+        return ClassPrediction(probs=probs, class_variance=variance, aleatoric=total - epistemic, epistemic=epistemic)
 
 
 class RegressionSummary:
-    """The mean, its spread and the predicted noise, from (S, B, 2C, *) means followed by noise variances.
+    """The mean, its spread and the predicted noise, from (S, B, C, *) means.
 
-    The spread is kept centred (Chan's update), since raw second moments cancel in float32.
+    A further C channels, if there are any, are log variances. The spread is kept centred (Chan's update),
+    since raw second moments cancel in float32.
     """
 
     def __init__(self, shape: Sequence[int], like: Tensor) -> None:
-        self.count = like.new_zeros(shape[0], 1, *shape[2:])
+        self.count = 0
         self.mean = like.new_zeros(shape)
         self.spread = like.new_zeros(shape)
         self.noise = like.new_zeros(shape)
 
-    def add(self, draws: Tensor, region: Region = ()) -> Tensor:
-        means, variances = draws.chunk(2, dim=2)
-        mean = means.mean(0)
-        self._pool(region, len(draws), mean, (means - mean).square_().sum(0), variances.sum(0))
-        return means
+    def add(self, draws: Maps) -> None:
+        channels, count = self.mean.shape[1], len(draws.values)
+        for region, tile in draws.tiles():
+            means = tile[:, :, :channels]
+            mean = means.mean(0)
+            self._pool(region, count, mean, means.sub_(mean).square_().sum(0))
+            if tile.shape[2] > channels:
+                self.noise[region].add_(tile[:, :, channels:].exp_().sum(0))
+        self.count += count
 
     def merge(self, other: Self) -> None:
-        self._pool((), other.count, other.mean, other.spread, other.noise)
+        self._pool((), other.count, other.mean, other.spread)
+        self.noise += other.noise
+        self.count += other.count
 
-    def _pool(self, region: Region, count: Any, mean: Tensor, spread: Tensor, noise: Tensor) -> None:
-        share = count / (self.count[region] + count).clamp(min=1)
+    def _pool(self, region: tuple[slice, ...], count: int, mean: Tensor, spread: Tensor) -> None:
+        share = count / max(self.count + count, 1)
         gap = mean - self.mean[region]
-        self.spread[region].add_(spread).addcmul_(gap * self.count[region], gap * share)
-        self.mean[region].addcmul_(gap, share)
-        self.noise[region].add_(noise)
-        self.count[region].add_(count)
+        self.spread[region].add_(spread).addcmul_(gap * share, gap * self.count)
+        self.mean[region].add_(gap, alpha=share)
 
     def result(self) -> RegressionPrediction:
         return RegressionPrediction(
             mean=self.mean.clone(), aleatoric=self.noise / self.count, epistemic=self.spread / self.count
         )
+
+
+def _sum(values: Tensor, axis: int) -> Tensor:
+    """Keeps the axis, and the order in memory that decides which thread gets which values."""
+    if axis == 0 and len(values) == 1:
+        return values
+    return torch.sum(values, axis, keepdim=True, out=torch.empty_like(values.narrow(axis, 0, 1)))

@@ -117,9 +117,7 @@ def read_depth(path: Path, scale: float, *, rotated_bits: int = 0) -> np.ndarray
     return np.where(np.isfinite(stored) & (stored > 0), stored / scale, np.nan).astype(np.float32)
 
 
-def align(
-    target: np.ndarray, size: tuple[int, ...], orientation: int, *, image: str, path: Path
-) -> np.ndarray:
+def align(target: np.ndarray, size: tuple[int, ...], orientation: int, *, image: str, path: Path) -> np.ndarray:
     """Fit a target to its image's upright `size`. One drawn on the stored pixels is turned as they are."""
     for candidate in (target, turn_upright(target, orientation)):
         if candidate.shape == size:

@@ -45,9 +45,7 @@ class Preprocess:
 
     def scaled(self, image: np.ndarray) -> Tensor:
         """The (1, 3, H, W) image at the working size, in 0..1."""
-        pixels = torch.from_numpy(
-            np.array(image, np.uint8 if image.dtype == np.uint8 else np.float32, order="C")
-        )
+        pixels = torch.from_numpy(np.array(image, np.uint8 if image.dtype == np.uint8 else np.float32, order="C"))
         pixels = self._resized(pixels.permute(2, 0, 1)[None]).float()
         return pixels.div_(np.iinfo(image.dtype).max) if image.dtype.kind == "u" else pixels
 

@@ -108,9 +108,7 @@ class ClassMetrics:
             confidence: The max of `probs`, if known.
         """
         if probs.shape[1:2] != (self.num_classes,):
-            raise DubitoError(
-                f"found probs of shape {tuple(probs.shape)}; expected (batch, {self.num_classes}, ...)"
-            )
+            raise DubitoError(f"found probs of shape {tuple(probs.shape)}; expected (batch, {self.num_classes}, ...)")
         graded = grade(probs, targets, labels, confidence)
         self._rankings.add(graded.wrong, brier_score(probs, graded.target_prob), scores)
         self._calibration.add(graded)

@@ -51,13 +51,9 @@ class Dropout:
 
     def check(self, model: nn.Module) -> None:
         if self.rate is not None and not 0 < self.rate < 1:
-            raise DubitoError(
-                f"rate is {self.rate}; give a share between 0 and 1, or method='none' for no noise."
-            )
+            raise DubitoError(f"rate is {self.rate}; give a share between 0 and 1, or method='none' for no noise.")
         if isinstance(model, torch.jit.ScriptModule):
-            raise DubitoError(
-                "Dropout cannot reach inside a TorchScript model; pass the nn.Module it was made from."
-            )
+            raise DubitoError("Dropout cannot reach inside a TorchScript model; pass the nn.Module it was made from.")
         self._named_modules(model)
 
     def placed(self, model: nn.Module, survey: Callable[[Posterior], Sequence[Site]]) -> Posterior:
@@ -88,9 +84,7 @@ class Dropout:
             return []
         modules, chosen = dict(model.named_modules()), {}
         for pattern in [self.where] if isinstance(self.where, str) else self.where:
-            names = (
-                [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, pattern)]
-            )
+            names = [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, pattern)]
             if not names:
                 raise DubitoError(
                     f"where={pattern!r} names no module; use 'auto', 'own', 'head' or a name from "

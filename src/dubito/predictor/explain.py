@@ -22,14 +22,14 @@ _SITES_LISTED = 12
 
 
 def explain(predictor: "Predictor", images: Tensor | None, last_shape: Sequence[int] | None) -> str:
-    heading = f"{predictor.task.name}, method {predictor.posterior.name}, {predictor.samples} draws, {predictor.precision}."
+    heading = (
+        f"{predictor.task.name}, method {predictor.posterior.name}, {predictor.samples} draws, {predictor.precision}."
+    )
     if images is not None:
         return "\n".join([heading, *_plan(predictor, images.to(predictor.device))])
     noise = generator(0).standard_normal(last_shape or _likely_shape(predictor))
     try:
-        return "\n".join(
-            [heading, *_plan(predictor, torch.from_numpy(noise).to(predictor.device, predictor.dtype))]
-        )
+        return "\n".join([heading, *_plan(predictor, torch.from_numpy(noise).to(predictor.device, predictor.dtype))])
     except ModelError:
         return f"{heading}\nThe noise is placed on the first call; pass a batch to explain() to see where."
 

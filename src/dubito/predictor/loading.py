@@ -66,9 +66,7 @@ def _create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Mo
     prefix, _, rest = name.partition(":")
     file, _, function = name.rpartition(":")
     if prefix not in _LIBRARIES and not file.endswith(".py"):
-        raise DubitoError(
-            f"{name!r} has an unknown prefix; use timm:, hf:, torchvision: or file.py:function."
-        )
+        raise DubitoError(f"{name!r} has an unknown prefix; use timm:, hf:, torchvision: or file.py:function.")
     try:
         if prefix in _LIBRARIES:
             return adapters.adapter(_LIBRARIES[prefix]).create(rest, pretrained, num_classes)
@@ -76,12 +74,8 @@ def _create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Mo
     except DubitoError:
         raise
     except Exception as error:
-        advice = (
-            "check the name and the connection, or give weights" if prefix in _LIBRARIES else "fix that file"
-        )
-        raise DubitoError(
-            f"Cannot create {name} ({type(error).__name__}: {first_line(error)}); {advice}."
-        ) from error
+        advice = "check the name and the connection, or give weights" if prefix in _LIBRARIES else "fix that file"
+        raise DubitoError(f"Cannot create {name} ({type(error).__name__}: {first_line(error)}); {advice}.") from error
 
 
 def _from_file(file: Path, function: str) -> nn.Module:
@@ -94,7 +88,5 @@ def _from_file(file: Path, function: str) -> nn.Module:
         raise DubitoError(f"{file} defines no function {function!r}; name one that returns the model.")
     model = namespace[function]()
     if not isinstance(model, nn.Module):
-        raise DubitoError(
-            f"{file}:{function} returned a {type(model).__name__}; it must return a torch.nn.Module."
-        )
+        raise DubitoError(f"{file}:{function} returned a {type(model).__name__}; it must return a torch.nn.Module.")
     return model

@@ -66,7 +66,13 @@ class Predictor:
         self._last_shape: tuple[int, ...] | None = None
 
     def __call__(
-        self, images: Tensor, *, seed: int = 0, samples: int | None = None, draws: bool = False
+        self,
+        images: Tensor,
+        *,
+        seed: int = 0,
+        samples: int | None = None,
+        variance: bool = False,
+        draws: bool = False,
     ) -> Any:
         """Predict for a batch, as a ``ClassPrediction`` or a ``RegressionPrediction``.
 
@@ -74,6 +80,7 @@ class Predictor:
             images: The tensor that the model itself takes.
             seed: Fixes the noise. An image's result does not depend on the rest of its batch.
             samples: The number of draws for this call.
+            variance: For classes, also give ``out.class_variance`` and ``out.variance``.
             draws: Also keep every draw, in ``out.draws``. Memory then grows with their number.
         """
         images = self._on_device(images)
@@ -81,18 +88,15 @@ class Predictor:
         self._last_shape = tuple(images.shape)
 
         def compute(padded: Tensor) -> tuple[Prediction, Sequence[int] | None]:
-            prediction, map_size = self._summarise(padded, seed, count, draws)
+            prediction, map_size = self._summarise(padded, seed, count, variance, draws)
             if map_size and padded is not images:
-                prediction = prediction.map(
-                    lambda maps: maps[..., *map(slice, images.shape[2:])].contiguous()
-                )
+                crop: list[Any] = [slice(length) for length in images.shape[2:]]
+                prediction = prediction.map(lambda maps: maps[..., *crop].contiguous())
             return prediction, map_size
 
         prediction = self._padder.run(images, compute)
         if not prediction.total.sum(dtype=torch.float64).isfinite():
-            culprit = (
-                "its weights" if images.isfinite().all() else "the input, which holds NaN or infinity too"
-            )
+            culprit = "its weights" if images.isfinite().all() else "the input, which holds NaN or infinity too"
             raise DubitoError(f"The model's output holds NaN or infinity; check {culprit}.")
         return prediction
 
@@ -136,24 +140,18 @@ class Predictor:
     @property
     def device(self) -> torch.device | None:
         """The model's device, or None for a model with no tensors."""
-        return next(
-            (each.device for part in (self.model.parameters(), self.model.buffers()) for each in part), None
-        )
+        return next((each.device for part in (self.model.parameters(), self.model.buffers()) for each in part), None)
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(
-            (each.dtype for each in self.model.parameters() if each.is_floating_point()), torch.float32
-        )
+        return next((each.dtype for each in self.model.parameters() if each.is_floating_point()), torch.float32)
 
     def forward_for(
         self, images: Tensor, seed: int = 0, samples: int | None = None, *, afresh: bool = False
     ) -> Forward:
         """The draws of one call, with the noise placed: where it was for earlier inputs, unless ``afresh``."""
         bfloat16 = self.precision == "bfloat16"
-        forward = Forward(
-            self.model, self.task, self.posterior, images, seed, samples or self.samples, bfloat16
-        )
+        forward = Forward(self.model, self.task, self.posterior, images, seed, samples or self.samples, bfloat16)
 
         def sites(candidate: Posterior) -> list[Site]:
             return survey(replace(forward, posterior=candidate))
@@ -165,16 +163,16 @@ class Predictor:
         return replace(forward, posterior=self._placement[1])
 
     def _summarise(
-        self, images: Tensor, seed: int, samples: int, keep: bool
+        self, images: Tensor, seed: int, samples: int, variance: bool, draws: bool
     ) -> tuple[Prediction, Sequence[int] | None]:
+        def attempt(afresh: bool) -> tuple[Prediction, Sequence[int] | None]:
+            forward = self.forward_for(images, seed, samples, afresh=afresh)
+            return summarise(self.runner.draws(forward), self.task, images.shape, variance, draws)
+
         try:
-            return summarise(
-                self.runner.draws(self.forward_for(images, seed, samples)), self.task, images.shape, keep
-            )
+            return attempt(afresh=False)
         except NoNoise:
-            # This input took a branch around the usual sites.
-            forward = self.forward_for(images, seed, samples, afresh=True)
-            return summarise(self.runner.draws(forward), self.task, images.shape, keep)
+            return attempt(afresh=True)  # this input took a branch around the usual sites
 
     def _on_device(self, images: Tensor) -> Tensor:
         if not isinstance(images, Tensor):
@@ -183,9 +181,7 @@ class Predictor:
                 "or an array, use .predict()."
             )
         if images.ndim == 0 or images.numel() == 0:
-            raise DubitoError(
-                f"The input has shape {tuple(images.shape)}; give a batch of at least one image."
-            )
+            raise DubitoError(f"The input has shape {tuple(images.shape)}; give a batch of at least one image.")
         return images.detach().to(self.device)
 
     def _checked(self, samples: int) -> int:
@@ -195,7 +191,11 @@ class Predictor:
 
 
 def summarise(
-    groups: Iterable[Maps], task: Task, images_shape: Sequence[int], keep_draws: bool
+    groups: Iterable[Maps],
+    task: Task,
+    images_shape: Sequence[int],
+    variance: bool = False,
+    draws: bool = False,
 ) -> tuple[Prediction, Sequence[int] | None]:
     """The prediction from groups of draws, and the size of the model's own maps if it makes any."""
     summary, map_size, kept = None, None, []
@@ -203,15 +203,11 @@ def summarise(
         if task.is_dense(maps.shape[1:], images_shape):
             map_size = maps.shape[3:]
             maps = maps.resized(images_shape[2:])
-        summary = summary or task.summary(
-            maps.shape[1:], torch.empty(0, dtype=maps.dtype, device=maps.values.device)
-        )
-        for number, (region, tile) in enumerate(maps.tiles()):
-            predicted = summary.add(task.decode(tile), region)
-            if keep_draws:
-                if number == 0:
-                    kept.append(predicted.new_empty(*maps.shape[:2], predicted.shape[2], *maps.shape[3:]))
-                kept[-1][:, *region] = predicted
+        maps = task.decode(maps)
+        summary = summary or task.summary(maps, variance)
+        summary.add(maps)
+        if draws:
+            kept.append(task.each_draw(maps))
         del maps  # so that one group is gone before the next is computed
     assert summary is not None
-    return replace(summary.result(), draws=torch.cat(kept) if keep_draws else None), map_size
+    return replace(summary.result(), draws=torch.cat(kept) if draws else None), map_size

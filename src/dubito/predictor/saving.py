@@ -43,14 +43,10 @@ def save(predictor: Predictor, folder: Path, half: bool) -> None:
     tensors = tensors_of(predictor)
     if half:
         matrices = [
-            name
-            for name, t in tensors.items()
-            if name.startswith(_MODEL) and t.ndim > 1 and t.is_floating_point()
+            name for name, t in tensors.items() if name.startswith(_MODEL) and t.ndim > 1 and t.is_floating_point()
         ]
         tensors |= {name: tensors[name].half() for name in matrices}
-    write_folder(
-        folder, settings_of(predictor) | {"architecture": adapters.architecture_of(predictor.model)}, tensors
-    )
+    write_folder(folder, settings_of(predictor) | {"architecture": adapters.architecture_of(predictor.model)}, tensors)
 
 
 def restore(folder: Path, model: nn.Module | None, overrides: dict[str, Any]) -> Predictor:
@@ -64,9 +60,7 @@ def restore(folder: Path, model: nn.Module | None, overrides: dict[str, Any]) ->
                 f"command line as --model file.py:function --weights {folder}."
             )
         model = adapters.build(architecture) if model is None else copy.deepcopy(model)
-        weights = {
-            name.removeprefix(_MODEL): tensor for name, tensor in tensors.items() if name.startswith(_MODEL)
-        }
+        weights = {name.removeprefix(_MODEL): tensor for name, tensor in tensors.items() if name.startswith(_MODEL)}
         load_weights(model, weights, folder)
         return wrap(model, **options)
     except (KeyError, TypeError, AttributeError) as error:

@@ -91,25 +91,15 @@ def on_device(model: nn.Module, device: str | torch.device | None) -> nn.Module:
     try:
         target = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
-        raise DubitoError(
-            f"Cannot use device {str(device)!r} ({first_line(error)[:60]}); try 'cpu'."
-        ) from error
-    return (
-        model
-        if all(each.device == target for each in model.parameters())
-        else copy.deepcopy(model).to(target)
-    )
+        raise DubitoError(f"Cannot use device {str(device)!r} ({first_line(error)[:60]}); try 'cpu'.") from error
+    return model if all(each.device == target for each in model.parameters()) else copy.deepcopy(model).to(target)
 
 
 def _plain_module(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
-        raise DubitoError(
-            f"wrap takes a torch.nn.Module, not a {type(model).__name__}; for a name, use dubito.load."
-        )
+        raise DubitoError(f"wrap takes a torch.nn.Module, not a {type(model).__name__}; for a name, use dubito.load.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise DubitoError(
-            "The model has lazy layers with no weights yet; run or load it once before wrapping it."
-        )
+        raise DubitoError("The model has lazy layers with no weights yet; run or load it once before wrapping it.")
     # Draws are planned on the eager module, not on what torch.compile or DataParallel puts around it.
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return _plain_module(model.module)
@@ -123,9 +113,7 @@ def _usual_preprocess(model: nn.Module) -> Preprocess:
 
 def _named(kind: str, name: str | None, choices: Mapping[str, Part]) -> Part:
     if name is None or name not in choices:
-        found = (
-            f"The model does not say what its {kind} is" if name is None else f"There is no {kind} {name!r}"
-        )
+        found = f"The model does not say what its {kind} is" if name is None else f"There is no {kind} {name!r}"
         raise DubitoError(f"{found}; give {kind} as one of {', '.join(choices)}.")
     return choices[name]
 

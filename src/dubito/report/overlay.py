@@ -33,9 +33,7 @@ class Painter:
     def __call__(self, image: np.ndarray, prediction: Prediction) -> np.ndarray:
         picture = _fitted(to_uint8(image))
         if not prediction.is_map:
-            return _panel(
-                picture, legend.caption(max(picture.shape[1], _NARROWEST), *self._words(prediction))
-            )
+            return _panel(picture, legend.caption(max(picture.shape[1], _NARROWEST), *self._words(prediction)))
         grey = cv2.cvtColor(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
         if isinstance(prediction, ClassPrediction):
             return np.hstack([self.classes(picture, prediction), *_class_doubts(grey, prediction)])
@@ -46,11 +44,7 @@ class Painter:
         return np.hstack([_panel(picture, legend.caption(mean.shape[1], "Input")), mean, spread])
 
     def name(self, label: int) -> str:
-        return (
-            self.class_names[label]
-            if label < len(self.class_names or ()) and self.class_names
-            else str(label)
-        )
+        return self.class_names[label] if label < len(self.class_names or ()) and self.class_names else str(label)
 
     def colour(self, label: int) -> legend.Colour:
         if self.palette and label < len(self.palette):
@@ -78,8 +72,7 @@ class Painter:
         if isinstance(prediction, ClassPrediction):
             probs, labels = prediction.probs[0].topk(2)
             best, second = (
-                f"{self.name(label)} {prob:.0%}"
-                for prob, label in zip(probs.tolist(), labels.tolist(), strict=True)
+                f"{self.name(label)} {prob:.0%}" for prob, label in zip(probs.tolist(), labels.tolist(), strict=True)
             )
             return [
                 best,
@@ -89,8 +82,7 @@ class Painter:
         assert isinstance(prediction, RegressionPrediction)
         rows = (("mean", prediction.mean), ("std", prediction.total.sqrt()))
         return [
-            f"{name} " + ", ".join(f"{value:.4g}" for value in values.flatten()[:5].tolist())
-            for name, values in rows
+            f"{name} " + ", ".join(f"{value:.4g}" for value in values.flatten()[:5].tolist()) for name, values in rows
         ]
 
 

@@ -3,13 +3,15 @@
 import math
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from dubito.core.errors import ModelError, first_line
+from dubito.core.errors import DubitoError, ModelError, first_line
 from dubito.core.maps import Maps
 from dubito.runners.forward import Forward
+from dubito.runners.heap import keep_freed_memory
 from dubito.runners.plain import PlainRunner
 from dubito.runners.recorder import Recorder
 from dubito.runners.rewrite import optimised
@@ -20,6 +22,7 @@ _GROUP_VALUES = {"cpu": 4_000_000}
 _ACCELERATOR_GROUP_VALUES = 64_000_000
 # Past this many draws a group must be tiny, so that memory does not grow with the number of draws.
 _GROUP_DRAWS, _TINY_GROUP_VALUES = 16, 100_000
+_CHECKED_SIDE = 512
 
 
 class FastRunner:
@@ -27,12 +30,16 @@ class FastRunner:
 
     def __init__(self) -> None:
         self._trusted: bool | None = None
+        keep_freed_memory()
 
     def draws(self, forward: Forward) -> Iterator[Maps]:
         """The outputs of all draws, in order and in groups."""
-        output, tape, _ = self._plan(forward)
-        yield Maps(output[None])
-        del output
+        return _gathered(self._as_computed(forward))
+
+    def _as_computed(self, forward: Forward) -> Iterator[Maps]:
+        first, tape = self._plan(forward)[:2]
+        yield first
+        del first
         if tape is None:
             yield from PlainRunner().draws(forward, first=1)
             return
@@ -49,23 +56,49 @@ class FastRunner:
         text = f"One pass runs {recorder.operations} operations. Each further draw repeats only {len(tape.steps)}"
         return text + (", and is resized inside the summary." if tape.resizes else ".")
 
-    def _plan(self, forward: Forward) -> tuple[Tensor, Tape | None, Recorder]:
-        """The output of draw 0, and the tape for the rest if there can be one."""
+    def _plan(self, forward: Forward) -> tuple[Maps, Tape | None, Recorder]:
+        """Draw 0, and the tape for the rest if there can be one."""
         recorder = Recorder()
-        if self._trusted is not False:
-            try:
-                output = forward(0, recorder)
-            except ModelError as error:
-                recorder.obstacle = f"it cannot be recorded ({first_line(error.__cause__ or error)})"
-            else:
-                with torch.inference_mode():
-                    tape = recorder.tape and optimised(recorder.tape)
-                if self._trusted is None:
-                    self._trusted = _agrees_with_plain_loop(output, tape, forward)
-                if self._trusted:
-                    return output, tape, recorder
-        recorder.obstacle = recorder.obstacle or "a replayed draw did not match the model's own"
-        return forward(0), None, recorder
+        try:
+            if self._trusted is None:
+                self._trusted = _passes_check(forward)
+            if self._trusted:
+                return *_record(forward, recorder), recorder
+            recorder.obstacle = "a replayed draw did not match the model's own"
+        except ModelError as error:
+            recorder.obstacle = f"it cannot be recorded ({first_line(error.__cause__ or error)})"
+        return Maps(forward(0)[None]), None, recorder
+
+
+def _record(forward: Forward, recorder: Recorder) -> tuple[Maps, Tape | None]:
+    output = forward(0, recorder)
+    with torch.inference_mode():
+        tape = recorder.tape and optimised(recorder.tape)
+    if tape and tape.resizes and tape.output in recorder.last_resized:
+        return Maps(recorder.last_resized[tape.output][None], tape.resizes), tape
+    return Maps(output[None]), tape
+
+
+def _gathered(groups: Iterator[Maps]) -> Iterator[Maps]:
+    """Joins small groups, since the summary's cost for each draw falls as more of them come together."""
+    held: list[Maps] = []
+    for maps in groups:
+        if held and (held[0].resizes, held[0].values.shape[1:]) != (maps.resizes, maps.values.shape[1:]):
+            yield _joined(held)
+        held.append(maps)
+        count = sum(len(each.values) for each in held)
+        if count >= _GROUP_DRAWS - 2 or (count + 1) * maps.values[0].numel() > _GROUP_VALUES["cpu"]:
+            del maps
+            yield _joined(held)
+    if held:
+        yield _joined(held)
+
+
+def _joined(held: list[Maps]) -> Maps:
+    """Empties ``held``."""
+    joined = Maps(torch.cat([maps.values for maps in held]), held[0].resizes) if len(held) > 1 else held[0]
+    held.clear()
+    return joined
 
 
 def _groups(tape: Tape, forward: Forward) -> list[range]:
@@ -86,9 +119,7 @@ def _play(tape: Tape, forward: Forward, draws: range) -> Maps:
         noises = {slot: noise.sample(draws) for slot, noise in tape.noises.items()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over that one step
-            outputs = torch.vmap(
-                lambda *values: tape.play(dict(zip(noises, values, strict=True)).__getitem__)
-            )
+            outputs = torch.vmap(lambda *values: tape.play(dict(zip(noises, values, strict=True)).__getitem__))
             return Maps(outputs(*noises.values()), tape.resizes)
 
 
@@ -99,12 +130,22 @@ def _play_or_rerun(tape: Tape, forward: Forward, draw: int) -> Maps:
         return Maps(forward(draw)[None])
 
 
-def _agrees_with_plain_loop(first_output: Tensor, tape: Tape | None, forward: Forward) -> bool:
+def _passes_check(forward: Forward) -> bool:
     """Catches what no operation shows, such as a custom kernel or code that relies on the memory layout."""
-    draw = 1 if tape and forward.samples > 1 else 0
-    expected = forward(draw)
-    found = _play_or_rerun(tape, forward, draw).whole()[0] if tape and draw else first_output
+    corner = forward.images[:2, ..., :_CHECKED_SIDE, :_CHECKED_SIDE] if forward.images.ndim > 3 else None
+    if corner is not None and corner.shape != forward.images.shape:
+        with suppress(DubitoError):
+            return _agrees_with_plain_loop(replace(forward, images=corner))
+    return _agrees_with_plain_loop(forward)
+
+
+def _agrees_with_plain_loop(forward: Forward) -> bool:
+    forward = replace(forward, samples=max(2, forward.samples))
+    first, tape = _record(forward, Recorder())
+    found = (_play_or_rerun(tape, forward, 1) if tape else first).whole()[0]
+    expected = forward(1 if tape else 0)
+    if found.shape != expected.shape:
+        return False
     exact = expected.is_cpu and expected.itemsize >= 4 and not forward.bfloat16
-    finite = expected.nan_to_num(0, 0, 0)
-    tolerance = float(torch.linalg.vector_norm(finite, math.inf)) * (1e-4 if exact else 5e-2)
-    return found.shape == expected.shape and not ((found - expected).abs_() > tolerance).any()
+    tolerance = expected.nan_to_num(0, 0, 0).abs().max() * (1e-4 if exact else 5e-2)
+    return not ((found - expected).abs() > tolerance).any()

@@ -80,7 +80,7 @@ class Forward:
         return torch.autocast(self.images.device.type, torch.bfloat16, enabled=self.bfloat16)
 
 
-_unobserved: Callable[[], AbstractContextManager[object]] = torch._C._DisableTorchDispatch  # type: ignore[attr-defined]
+_unobserved: Callable[[], AbstractContextManager[object]] = torch._C._DisableTorchDispatch
 
 
 def _call(model: nn.Module, images: Tensor) -> object:
@@ -100,9 +100,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode for a while. Tensors that the model caches meanwhile are dropped: they could not train."""
     modules = list(model.modules())
     training = [module for module in modules if module.training]
-    stores = [
-        store for module in modules for store in (vars(module), module._buffers) if isinstance(store, dict)
-    ]
+    stores = [store for module in modules for store in (vars(module), module._buffers) if isinstance(store, dict)]
     saved = [store.copy() for store in stores]
     try:
         for module in training:

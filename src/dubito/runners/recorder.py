@@ -18,9 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dubito.core.protocols import Noise
 from dubito.runners.forward import Observer
-from dubito.runners.tape import Slot, Step, Tape, aten, call, leaves, map_leaves
+from dubito.runners.heap import release_freed_memory
+from dubito.runners.layout import aten, call
+from dubito.runners.rewrite import RESIZE_MODES
+from dubito.runners.tape import Slot, Step, Tape, leaves, map_leaves
 
-_CONVOLUTIONS = {aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input}
 # Ways to read a tensor's values that no operation shows.
 _EXITS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, Tensor.new_tensor}
@@ -35,12 +37,16 @@ class _NoisyMemory:
 
 
 class Recorder(Observer):
-    """After a pass, ``tape`` holds what the noise reached, or ``obstacle`` says why there is none."""
+    """After a pass, ``tape`` holds what the noise reached, or ``obstacle`` says why there is none.
+
+    ``last_resized`` keeps what went into the last resize, which is often the logits at their own size.
+    """
 
     def __init__(self) -> None:
         self.tape: Tape | None = None
         self.obstacle: str | None = None
         self.operations = 0
+        self.last_resized: dict[Slot, Tensor] = {}
         self.noises: dict[Slot, Noise] = {}
         self._steps: list[Step] = []
         self._noisy: dict[StorageWeakRef, _NoisyMemory] = {}
@@ -68,9 +74,6 @@ class Recorder(Observer):
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.operations += 1
-        if op in _CONVOLUTIONS and args[0].ndim == 4 and not self.is_noisy(args[0]):
-            # Convolutions are fastest channels-last, and pass that layout on to all that follows.
-            args = (_channels_last(args[0]), *args[1:])
         if not self.noises or self.obstacle:
             return call(op, args, kwargs)
         written = [leaf for leaf in leaves(_written(op, args, kwargs)) if isinstance(leaf, Tensor)]
@@ -86,6 +89,8 @@ class Recorder(Observer):
         slot_kwargs = {name: map_leaves(self._slot, value) for name, value in kwargs.items()}
         step = Step(op, map_leaves(self._slot, args), slot_kwargs, [], writes)
         known = {*step.reads()}
+        if op in RESIZE_MODES:
+            self.last_resized = {step.args[0]: args[0].clone()}
         result = call(op, args, kwargs)
         step.is_guard = op.namespace != "aten" or torch.Tag.dynamic_output_shape in op.tags
         for leaf in leaves(result):
@@ -130,14 +135,10 @@ class Recorder(Observer):
         memory = self._noisy.get(_storage(tensor))
         if memory is None:
             # Noise is written into a noise-free tensor, as in `skip += noisy`: each draw starts from a copy.
-            before = tensor.as_strided(
-                (tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0
-            ).clone()
+            before = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0).clone()
             memory = self._noisy[_storage(tensor)] = _NoisyMemory()
             memory.whole = Slot(before.shape, memory)
-            self._steps.append(
-                Step(aten.clone.default, [Slot(before.shape, constant=before)], {}, [memory.whole])
-            )
+            self._steps.append(Step(aten.clone.default, [Slot(before.shape, constant=before)], {}, [memory.whole]))
         self._writes_through_views |= memory.whole is not None or len(memory.views) > 1
         return memory
 
@@ -152,7 +153,9 @@ class _OperationWatch(TorchDispatchMode):
         return False  # otherwise the first operation imports the compiler, which takes a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.recorder.run(func, args, kwargs or {})
+        result = self.recorder.run(func, args, kwargs or {})
+        release_freed_memory(result)
+        return result
 
 
 class _ExitWatch(TorchFunctionMode):
@@ -166,10 +169,6 @@ class _ExitWatch(TorchFunctionMode):
             if any(map(self.recorder.is_noisy, leaves(read))):
                 self.recorder.obstacle = f"the model reads noisy values outside PyTorch ({func.__name__})"
         return func(*args, **(kwargs or {}))
-
-
-def _channels_last(maps: Tensor) -> Tensor:
-    return maps.contiguous(memory_format=torch.channels_last)
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from dubito.core.maps import Resize
-from dubito.runners.tape import Slot, Step, Tape, aten
+from dubito.runners.layout import aten
+from dubito.runners.tape import Slot, Step, Tape
 
 _CONVOLUTIONS = {aten.conv2d.default, aten.conv2d.padding}
-_RESIZE_MODES = {
+RESIZE_MODES = {
     aten.upsample_bilinear2d.vec: "bilinear",
     aten.upsample_bicubic2d.vec: "bicubic",
     aten.upsample_nearest2d.vec: "nearest",
@@ -32,12 +33,10 @@ def _defer_resizes(tape: Tape) -> Tape:
     while tape.steps and tape.steps[-1].results == [tape.output]:
         last = tape.steps[-1]
         resizes = tape.resizes
-        if last.op in _RESIZE_MODES:
+        if last.op in RESIZE_MODES:
             named = _named(last)
             scale = named["scale_factors"] and tuple(named["scale_factors"])
-            resize = Resize(
-                tuple(tape.output.shape[2:]), _RESIZE_MODES[last.op], named.get("align_corners"), scale
-            )
+            resize = Resize(tuple(tape.output.shape[2:]), RESIZE_MODES[last.op], named.get("align_corners"), scale)
             resizes = (resize, *resizes)
         elif last.op is not aten.contiguous.default:
             break
@@ -58,12 +57,7 @@ def _private_pairs(tape: Tape) -> Iterator[tuple[Step, Step]]:
     readers = Counter([tape.output, *(slot for step in tape.steps for slot in step.reads())])
     makers = {slot: step for step in reversed(tape.steps) for slot in step.makes()}
     for step in tape.steps:
-        if (
-            step.args
-            and isinstance(source := step.args[0], Slot)
-            and readers[source] == 1
-            and source in makers
-        ):
+        if step.args and isinstance(source := step.args[0], Slot) and readers[source] == 1 and source in makers:
             yield makers[source], step
 
 
@@ -120,9 +114,7 @@ def _constants(step: Step) -> dict[str, Any] | None:
     """The arguments after the first, by name, if no noise reaches any of them."""
     if any(slot.constant is None for slot in step.reads()[1:]):
         return None
-    return {
-        name: value.constant if isinstance(value, Slot) else value for name, value in _named(step).items()
-    }
+    return {name: value.constant if isinstance(value, Slot) else value for name, value in _named(step).items()}
 
 
 def _constant(tensor: torch.Tensor) -> Slot:

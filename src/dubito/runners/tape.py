@@ -9,8 +9,7 @@ from torch import Tensor
 
 from dubito.core.maps import Resize
 from dubito.core.protocols import Noise
-
-aten = torch.ops.aten
+from dubito.runners.layout import call
 
 
 class Diverged(Exception):
@@ -68,9 +67,7 @@ class Tape:
         """Without what neither the output nor a guard depends on, such as an auxiliary head."""
         needed, steps = {self.output.memory}, []
         for step in reversed(self.steps):
-            if step.is_guard or not needed.isdisjoint(
-                [*step.writes, *(slot.memory for slot in step.makes())]
-            ):
+            if step.is_guard or not needed.isdisjoint([*step.writes, *(slot.memory for slot in step.makes())]):
                 steps.append(step)
                 needed.update(slot.memory for slot in step.reads())
         noises = {slot: noise for slot, noise in self.noises.items() if slot.memory in needed}
@@ -115,15 +112,6 @@ def _store(results: list[Any], step: Step, values: dict[Slot, Tensor]) -> None:
             raise Diverged
         else:
             values[expected] = result
-
-
-def call(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run an operation on tensors that may lie channels-last where the model's author did not expect it."""
-    if op is aten.view.default:
-        return aten.reshape.default(*args, **kwargs)
-    if op is aten.view_as.default:
-        return aten.reshape_as.default(*args, **kwargs)
-    return op(*args, **kwargs)
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -1,13 +1,14 @@
 """Classes for each image or for each pixel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
+from dubito.core.maps import Maps
 from dubito.core.summary import ClassSummary
 from dubito.tasks.outputs import pick_tensor
 
@@ -32,21 +33,24 @@ class ClassTask:
         if self.outputs not in ("logits", "probs"):
             raise DubitoError(f"outputs is {self.outputs!r}; for classes, use 'logits' or 'probs'.")
 
-    def decode(self, values: Tensor) -> Tensor:
-        """(S, B, C, *) logits."""
-        binary = values.shape[2] == 1
+    def decode(self, selected: Maps) -> Maps:
+        binary = selected.shape[2] == 1
         if self.outputs == "logits":
-            return torch.cat([torch.zeros_like(values), values], 2) if binary else values
-        probs = torch.cat([1 - values, values], 2) if binary else values
+            logits = selected.values
+            return replace(selected, values=torch.cat([torch.zeros_like(logits), logits], 2)) if binary else selected
+        probs = selected.whole()
+        probs = torch.cat([1 - probs, probs], 2) if binary else probs
         if probs.min() < -_PROBS_SLACK or (probs.sum(2) - 1).abs().max() > _PROBS_SLACK:
             raise DubitoError(
-                "outputs is 'probs', but the model's outputs are not probabilities that sum to 1; "
-                "try outputs='logits'."
+                "outputs is 'probs', but the model's outputs are not probabilities that sum to 1; try outputs='logits'."
             )
-        return probs.clamp_(min=0).log_()
+        return Maps(probs.clamp(min=0).log_())
 
-    def summary(self, shape: Sequence[int], like: Tensor) -> ClassSummary:
-        return ClassSummary((shape[0], max(shape[1], 2), *shape[2:]), like)
+    def summary(self, decoded: Maps, variance: bool) -> ClassSummary:
+        return ClassSummary(decoded.shape[1:], decoded.like(), variance)
+
+    def each_draw(self, decoded: Maps) -> Tensor:
+        return decoded.whole().softmax(2)
 
 
 class Classification(ClassTask):

@@ -30,10 +30,7 @@ def pick_tensor(
     fitting = {
         name: tensor
         for name, tensor in tensors.items()
-        if key in (None, name)
-        and tensor.shape[:1] == (batch_size,)
-        and tensor.is_floating_point()
-        and fits(tensor)
+        if key in (None, name) and tensor.shape[:1] == (batch_size,) and tensor.is_floating_point() and fits(tensor)
     }
     usual = next((name for name in _USUAL_KEYS if name in fitting), None)
     if usual or len(fitting) == 1 or (fitting and isinstance(output, (tuple, list))):

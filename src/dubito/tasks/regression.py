@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
+from dubito.core.maps import Maps
 from dubito.core.summary import RegressionSummary
 from dubito.tasks.outputs import named_tensors, pick_tensor
 
@@ -47,25 +48,24 @@ class Regression:
         return values
 
     def _with_channels(self, output: object, key: str | int | None, images: Tensor) -> Tensor:
-        values = pick_tensor(
-            output, key, len(images), lambda _: True, "regression needs real values for each image"
-        )
+        values = pick_tensor(output, key, len(images), lambda _: True, "regression needs real values for each image")
         is_bare_map = values.ndim == images.ndim - 1 >= 3 and _has_aspect(values.shape[1:], images.shape[2:])
         return values.unsqueeze(1) if values.ndim == 1 or is_bare_map else values
 
     def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
         return len(selected) == len(images) and len(images) in (4, 5)
 
-    def decode(self, values: Tensor) -> Tensor:
-        """(S, B, 2C, *) means, then noise variances."""
-        if self.outputs == "mean":
-            return torch.cat([values, torch.zeros_like(values)], 2)
-        values[:, :, values.shape[2] // 2 :].exp_()
-        return values
+    def decode(self, selected: Maps) -> Maps:
+        return selected
 
-    def summary(self, shape: Sequence[int], like: Tensor) -> RegressionSummary:
-        channels = shape[1] if self.outputs == "mean" else shape[1] // 2
-        return RegressionSummary((shape[0], channels, *shape[2:]), like)
+    def summary(self, decoded: Maps, variance: bool) -> RegressionSummary:
+        return RegressionSummary((decoded.shape[1], self._channels(decoded), *decoded.shape[3:]), decoded.like())
+
+    def each_draw(self, decoded: Maps) -> Tensor:
+        return decoded.whole()[:, :, : self._channels(decoded)]
+
+    def _channels(self, decoded: Maps) -> int:
+        return decoded.shape[2] if self.outputs == "mean" else decoded.shape[2] // 2
 
 
 def _has_aspect(size: Sequence[int], of: Sequence[int]) -> bool:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
@@ -13,14 +13,12 @@ from torch import nn
 
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.seeds import borrowed_generators
+from dubito.data.layouts import Split
 from dubito.data.preprocess import Preprocess
 from dubito.data.render import render_drive
 from dubito.models.light_fpn import LightFPN
 from dubito.predictor.wrap import on_device, wrap
 from dubito.training.loop import Pair, Recipe, Source, Step, train_steps
-
-if TYPE_CHECKING:
-    from dubito.data.layouts import Split
 
 _DEFAULT_PIXELS = 512 * 512
 # Drives below this seed are never trained on, so demos and tests can use them.
@@ -28,7 +26,7 @@ FIRST_TRAINING_DRIVE = 10_000
 
 
 def train_segmenter(
-    split: "Split",
+    split: Split,
     out: Path,
     recipe: Recipe,
     *,
@@ -47,13 +45,12 @@ def train_segmenter(
     """
     num_classes = max(2, split.check())
     if rendered and num_classes != 11:
-        raise DubitoError(
-            f"Rendered frames have CamVid's 11 classes and this data has {num_classes}; leave them out."
-        )
+        raise DubitoError(f"Rendered frames have CamVid's 11 classes and this data has {num_classes}; leave them out.")
     height, width = size or _working_size(split[0].image.shape[:2])
     preprocess = Preprocess((height, width))
     sources: list[Source] = [partial(_read, split, index, preprocess) for index in range(len(split))]
     sources += [partial(_render, (height, width))] * rendered
+    recipe = replace(recipe, crop=(min(recipe.crop[0], height), min(recipe.crop[1], width)))
     with borrowed_generators(torch.device("cpu"), recipe.seed):
         model = on_device(_create(encoder, num_classes, pretrained), device)
         predictor = wrap(model, size=(height, width), class_names=split.class_names, palette=split.palette)
@@ -73,7 +70,7 @@ def _create(encoder: str, num_classes: int, pretrained: bool) -> nn.Module:
             f"Cannot create the encoder {encoder} ({first_line(error)}); check the connection, train without "
             "pretrained weights, or try resnet18."
         ) from error
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 def _working_size(size: tuple[int, ...]) -> tuple[int, int]:
@@ -81,7 +78,7 @@ def _working_size(size: tuple[int, ...]) -> tuple[int, int]:
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
-def _read(split: "Split", index: int, preprocess: Preprocess, rng: np.random.Generator) -> Pair:
+def _read(split: Split, index: int, preprocess: Preprocess, rng: np.random.Generator) -> Pair:
     example = split[index]
     image = preprocess.scaled(example.image)[0].permute(1, 2, 0).contiguous().numpy()
     labels = np.asarray(example.target, np.int16)

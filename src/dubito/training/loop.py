@@ -57,17 +57,14 @@ def train_steps(
         order = np.resize(rng.permutation(len(sources)), (batches, recipe.batch_size))
         summed_loss = 0.0
         for number, batch in enumerate(order, 1):
-            crops = [augment(*sources[index](rng), recipe.crop, rng) for index in batch]
-            images, labels = (
-                torch.from_numpy(np.stack(part)).to(device) for part in zip(*crops, strict=True)
-            )
+            pairs = (sources[index](rng) for index in batch)
+            crops = [augment(image, labels, recipe.crop, rng) for image, labels in pairs]
+            images, labels = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*crops, strict=True))
             logits = model.train()(normalise(images.permute(0, 3, 1, 2)))
             loss = F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum")
             loss = loss / (labels != IGNORE).sum().clamp(min=1)
             if not loss.isfinite():
-                raise DubitoError(
-                    f"The loss became {loss.item()} in epoch {epoch + 1}; try a lower learning rate."
-                )
+                raise DubitoError(f"The loss became {loss.item()} in epoch {epoch + 1}; try a lower learning rate.")
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -87,6 +84,4 @@ def _parameter_groups(model: nn.Module, recipe: Recipe) -> list[dict[str, object
         rate = recipe.learning_rate * (0.25 if name.startswith("encoder.") else 1)
         decay = recipe.weight_decay if parameter.ndim > 1 else 0.0
         groups.setdefault((rate, decay), []).append(parameter)
-    return [
-        {"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()
-    ]
+    return [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()]

@@ -81,8 +81,6 @@ def _recognise(root: Path, task: str | None) -> tuple[Layout[Any], Any]:
             return layout, splits
         other = other or layout
     if other:
-        raise DubitoError(
-            f"{root} holds {other.task} data ({other.name}), not {task}. Check the task and path."
-        )
+        raise DubitoError(f"{root} holds {other.task} data ({other.name}), not {task}. Check the task and path.")
     tried = "; ".join(f"{layout.name} ({layout.looks_like})" for layout in LAYOUTS)
     raise DubitoError(f"{root} is not laid out in a known way. Arrange it as one of those tried: {tried}.")

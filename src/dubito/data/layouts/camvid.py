@@ -28,12 +28,9 @@ FRAMES_PER_SECOND = 30
 
 
 def find(root: Path) -> dict[str | None, Folders]:
-    splits = find_folders(
-        root, (*MASK_FOLDERS, "labeledapproved_full"), (*IMAGE_FOLDERS, "701_stillsraw_full")
-    )
+    splits = find_folders(root, (*MASK_FOLDERS, "labeledapproved_full"), (*IMAGE_FOLDERS, "701_stillsraw_full"))
     is_camvid = any(
-        folders.targets.name == f"{name}annot" or _has_colour_masks(folders)
-        for name, folders in splits.items()
+        folders.targets.name == f"{name}annot" or _has_colour_masks(folders) for name, folders in splits.items()
     )
     return splits if is_camvid else {}
 

@@ -100,9 +100,7 @@ def pair(
         image = by_name.get(_name(target, folders.targets))
         image = image or by_name.get(_name(target, folders.targets, _TARGET_AFFIX))
         if image is None:
-            raise DubitoError(
-                f"{target} has no image of the same name in {folders.images}. Add or remove it."
-            )
+            raise DubitoError(f"{target} has no image of the same name in {folders.images}. Add or remove it.")
         if image in target_of:
             raise DubitoError(f"{target_of[image]} and {target} both belong to {image}. Keep one of them.")
         target_of[image] = target

@@ -74,9 +74,7 @@ class Split:
         # Decoding and table look-ups release the interpreter lock.
         with ThreadPoolExecutor(4) as pool:
             found = pool.map(partial(self._labels, limit=limit), self.records)
-            seen_in = {
-                label: record for record, labels in zip(self.records, found, strict=True) for label in labels
-            }
+            seen_in = {label: record for record, labels in zip(self.records, found, strict=True) for label in labels}
         if not seen_in:
             raise DubitoError(
                 f"Every pixel is ignored or missing in {self.records[0].target} and the rest of its split. "

@@ -15,9 +15,7 @@ ROTATED_BITS = 3  # Its depth is stored rotated left, which makes the files visi
 
 
 def find(root: Path) -> dict[str | None, list[Path]]:
-    bases = {None: root} | {
-        None if name == "SUNRGBD" else name: path for name, path in subfolders(root).items()
-    }
+    bases = {None: root} | {None if name == "SUNRGBD" else name: path for name, path in subfolders(root).items()}
     splits = {name: [base / s for s in SENSORS if (base / s).is_dir()] for name, base in bases.items()}
     return {name: sensors for name, sensors in splits.items() if sensors and any(_scenes(sensors[0]))}
 

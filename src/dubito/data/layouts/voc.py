@@ -34,9 +34,7 @@ def load(place: Place, options: Options) -> Split:
     if listing is not None:
         listed = set(filter(None, map(str.strip, listing.read_text("utf-8-sig", "replace").splitlines())))
         if missing := listed - names:
-            raise DubitoError(
-                f"{listing} lists {min(missing)}, which has no mask in {folders.targets}. Add it."
-            )
+            raise DubitoError(f"{listing} lists {min(missing)}, which has no mask in {folders.targets}. Add it.")
         names = listed
     records = pair(
         folders,

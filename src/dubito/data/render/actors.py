@@ -62,18 +62,14 @@ def car(rng: Generator, oncoming: bool) -> CarSkin:
 
     screen = Texture(width, cabin_height, 70, paint, cutout=True)
     top = cabin_height - 0.08
-    screen.polygon(
-        paint, (0, 0), (width, 0), (width - inset, top + 0.05), (width / 2, 9), (inset, top + 0.05)
-    )
+    screen.polygon(paint, (0, 0), (width, 0), (width - inset, top + 0.05), (width / 2, 9), (inset, top + 0.05))
     screen.polygon(GLASS, (0.13, 0.06), (width - 0.13, 0.06), (width - 0.28, top), (0.28, top))
     for x in (0.55, width - 0.55):
         screen.box(x - 0.12, 0.07, 0.24, 0.17, (36, 43, 51))
 
     cabin = length - bonnet - (0.2 if oncoming else 0.9)
     side_windows = Texture(cabin, cabin_height, 60, paint, cutout=True)
-    side_windows.polygon(
-        paint, (-0.05, 0), (cabin, 0), (cabin - 0.6, cabin_height), (rake - 0.05, cabin_height)
-    )
+    side_windows.polygon(paint, (-0.05, 0), (cabin, 0), (cabin - 0.6, cabin_height), (rake - 0.05, cabin_height))
     side_windows.polygon(GLASS, (0.25, 0.04), (cabin - 0.2, 0.04), (cabin - 0.68, top), (rake + 0.1, top))
     side_windows.box(cabin / 2, 0, 0.1, top, 24)
 

@@ -32,9 +32,7 @@ class Camera:
         return np.array(intrinsics) @ np.array([[cos, 0, -sin], [0, 1, 0], [sin, 0, cos]])
 
 
-def backward_flow(
-    camera: Camera, previous: Camera, inverse_depth: np.ndarray, advance: np.ndarray
-) -> np.ndarray:
+def backward_flow(camera: Camera, previous: Camera, inverse_depth: np.ndarray, advance: np.ndarray) -> np.ndarray:
     """(H, W, 2) offsets to where `previous` saw each point, which has since moved `advance` metres in z."""
     rows, columns = (np.arange(length, dtype=np.float32) for length in camera.size)
     rows = rows[:, None]

@@ -21,9 +21,7 @@ def noise(rng: np.random.Generator, shape: tuple[int, ...], *cell_sizes: float) 
 class Texture:
     """Drawing coordinates are metres from the bottom left corner. Draw first, then sample."""
 
-    def __init__(
-        self, width: float, height: float, density: float, colour: ArrayLike, *, cutout: bool = False
-    ) -> None:
+    def __init__(self, width: float, height: float, density: float, colour: ArrayLike, *, cutout: bool = False) -> None:
         self.width, self.height, self.density, self.cutout = width, height, density, cutout
         self.texels = np.empty((round(height * density), round(width * density), 4), np.uint8)
         # A cutout starts transparent but tinted, since filtering bleeds that colour into its outline.

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test bench
+
+demo: .venv/.base
+	$(BIN)/dubito demo $(if $(INPUT),"$(INPUT)")
+
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.draws
+	$(BIN)/python -m benchmarks.memory
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@ .venv/.base
+
+# baal itself asks for all of Jupyter, which the benchmark does not use.
+.venv/.bench: .venv/.dev
+	$(BIN)/python -m pip install -q torch-uncertainty==0.13.0 lightning seaborn structlog torchmetrics
+	$(BIN)/python -m pip install -q --no-deps baal==2.1.0
+	touch $@

@@ -1,0 +1,44 @@
+"""Running a model's operations channels-last, where convolutions are fastest, without converting the model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def call(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return _REPLACEMENTS.get(op, op)(*args, **kwargs)
+
+
+def _channels_last(maps: Tensor) -> Tensor:
+    """Through a flat tensor, which also mends the odd stride of a batch of one that torch reads as NCHW."""
+    pixels = maps.permute(0, 2, 3, 1)
+    return pixels.contiguous().view(-1).view(pixels.shape).permute(0, 3, 1, 2)
+
+
+def _convolving(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A convolution passes the layout of its input on to all that follows."""
+    return lambda maps, *args, **kwargs: op(_channels_last(maps) if maps.ndim == 4 else maps, *args, **kwargs)
+
+
+def _upsample(maps: Tensor, *args: Any) -> Tensor:
+    return aten.upsample_bilinear2d.vec(_channels_last(maps) if maps.stride(1) == 1 else maps, *args)
+
+
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if dim or tensors[0].ndim != 4 or tensors[0].stride(1) != 1:
+        return torch.stack(list(tensors), dim)
+    return torch.stack([tensor.movedim(1, -1) for tensor in tensors]).movedim(-1, 2)
+
+
+_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    **{op: _convolving(op) for op in (aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input)},
+    aten.upsample_bilinear2d.vec: _upsample,
+    aten.stack.default: _stack,
+    # The model's author counted on the usual layout, in which these views exist.
+    aten.view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
