@@ -4,21 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dubito.core.batches import Batch as Batch
     from dubito.core.errors import DubitoError as DubitoError
     from dubito.core.prediction import ClassPrediction as ClassPrediction
     from dubito.core.prediction import Prediction as Prediction
     from dubito.core.prediction import RegressionPrediction as RegressionPrediction
+    from dubito.evaluation.evaluate import evaluate as evaluate
     from dubito.predictor.loading import load as load
     from dubito.predictor.predictor import Predictor as Predictor
     from dubito.predictor.wrap import wrap as wrap
 
 # Names are imported on first use, so that the command line answers without waiting for torch.
 _MODULES = {
+    "Batch": "core.batches",
     "ClassPrediction": "core.prediction",
     "DubitoError": "core.errors",
     "Prediction": "core.prediction",
     "Predictor": "predictor.predictor",
     "RegressionPrediction": "core.prediction",
+    "evaluate": "evaluation.evaluate",
     "load": "predictor.loading",
     "wrap": "predictor.wrap",
 }

@@ -130,7 +130,7 @@ def test_explain_works_before_any_call():
 
 def test_named_sites_replace_the_models_own():
     text = dubito.wrap(nets.Custom(nets.residual_in_place), "segmentation", where=["he*"], rate=0.2).explain()
-    assert "head: channel dropout at rate 0.2, added" in text and "own" not in text
+    assert "head: channel dropout at rate 0.2, added" in text and "model's own" not in text
 
 
 def test_an_input_that_skips_the_dropout_still_gets_noise():

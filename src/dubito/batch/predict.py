@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
+from dubito.batch.failures import Failures
 from dubito.batch.results import Entry, ResultsFolder, Row
 from dubito.batch.summary import write_summary
 from dubito.core.errors import DubitoError
@@ -22,9 +23,6 @@ from dubito.data.video import VideoReader, VideoWriter
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.saving import settings_of, tensors_of
 from dubito.report.overlay import Painter, value_range
-
-# A run that begins with this many failures of the model has a wrong setting, not unlucky inputs.
-_HOPELESS_START = 3
 
 
 def find_entries(inputs: Sequence[Path], results: ResultsFolder) -> list[Entry]:
@@ -49,13 +47,10 @@ class PredictJob:
     predictor: Predictor
     results: ResultsFolder
     model_name: str
+    failures: Failures
     seed: int = 0
     maps: bool = True
     on_progress: Callable[[float, int], None] = lambda done, total: None
-    on_failure: Callable[[str], None] = lambda message: None
-    failures: list[str] = field(default_factory=list)
-    _model_failures: int = 0
-    _model_works: bool = False
 
     def run(self, entries: Sequence[Entry], overwrite: bool = False) -> None:
         settings = settings_of(self.predictor) | {
@@ -67,21 +62,17 @@ class PredictJob:
         try:
             for done, entry in enumerate(pending, len(entries) - len(pending)):
                 self._process(entry, lambda share, done=done: self.on_progress(done + share, len(entries)))  # type: ignore[misc]
-                if self._model_failures >= _HOPELESS_START and not self._model_works:
-                    raise DubitoError(f"Stopped: the model failed on the first {_HOPELESS_START} inputs.")
         finally:
-            write_summary(self.results, self._description(), self.failures)
+            write_summary(self.results, f"{self.model_name}: {self.predictor.describe()}", self.failures.messages)
 
     def _process(self, entry: Entry, advance: Callable[[float], None]) -> None:
         try:
-            if entry.is_video:
-                self._video(entry, advance)
-            else:
-                self._image(entry)
-            entry.finished = True
-        except DubitoError as error:
-            self.failures.append(str(error) if Path(entry.source).name in str(error) else f"{entry.source}: {error}")
-            self.on_failure(self.failures[-1])
+            with self.failures.caught(entry.source):
+                if entry.is_video:
+                    self._video(entry, advance)
+                else:
+                    self._image(entry)
+                entry.finished = True
         finally:
             if entry.rows:
                 self.results.record(entry)
@@ -113,12 +104,8 @@ class PredictJob:
                     advance(min(1, len(entry.rows) / video.frame_count) if video.frame_count else 0)
 
     def _predict(self, image: np.ndarray) -> tuple[Prediction, np.ndarray]:
-        try:
+        with self.failures.in_model():
             prediction = self.predictor(self.predictor.prepare(image), seed=self.seed)
-        except DubitoError:
-            self._model_failures += 1
-            raise
-        self._model_works = True
         if "value_range" not in self.results.state:
             self.results.remember(value_range=value_range(prediction))
         return prediction, self._painter()(image, prediction)
@@ -128,19 +115,14 @@ class PredictJob:
 
     def _row(self, prediction: Prediction) -> Row:
         row: Row = {name: values.mean().item() for name, values in prediction.scores().items()}
-        if isinstance(prediction, ClassPrediction) and not prediction.is_map:
+        if prediction.image_novelty is not None:
+            row["novelty"] = prediction.image_novelty.item()
+        if isinstance(prediction, ClassPrediction) and not prediction.map_size:
             row |= {
                 "label": self._painter().name(int(prediction.labels)),
                 "confidence": prediction.confidence.item(),
             }
         return row
-
-    def _description(self) -> str:
-        predictor = self.predictor
-        method = (
-            f"{predictor.posterior.name}, {predictor.samples} draws" if predictor.posterior.stochastic else "one pass"
-        )
-        return f"{self.model_name}: {predictor.task.name}; {method}; {predictor.preprocess.describe()}."
 
     def _weights_digest(self) -> str:
         digest = hashlib.sha256()
@@ -154,9 +136,9 @@ def arrays(prediction: Prediction, size: Sequence[int]) -> dict[str, np.ndarray]
     tensors = prediction.scores()
     if isinstance(prediction, RegressionPrediction):
         tensors = {name: values.squeeze(1) for name, values in (tensors | {"mean": prediction.mean}).items()}
-    if prediction.is_map:
+    if prediction.map_size:
         tensors = {name: resize_maps(values, size) for name, values in tensors.items()}
-    if isinstance(prediction, ClassPrediction) and prediction.is_map:
+    if isinstance(prediction, ClassPrediction) and prediction.map_size:
         tensors["labels"] = _labels_at(prediction, size)
     elif isinstance(prediction, ClassPrediction):
         tensors |= {"labels": prediction.labels, "probs": prediction.probs}

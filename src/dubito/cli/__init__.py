@@ -8,7 +8,11 @@ import typer
 
 from dubito.cli.console import complain
 from dubito.cli.demo import demo
+from dubito.cli.evaluate import evaluate
+from dubito.cli.fit import fit
 from dubito.cli.predict import predict
+from dubito.cli.rank import rank
+from dubito.cli.shift import shift
 from dubito.cli.train import train
 from dubito.core.errors import DubitoError
 
@@ -19,7 +23,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-_COMMANDS: dict[str, Callable[..., None]] = {"demo": demo, "predict": predict, "train": train}
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo,
+    "predict": predict,
+    "evaluate": evaluate,
+    "fit": fit,
+    "shift": shift,
+    "rank": rank,
+    "train": train,
+}
 for name, command in _COMMANDS.items():
     app.command(name)(command)
 

@@ -1,9 +1,11 @@
 """Options that several commands share."""
 
 import inspect
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import wraps
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -86,6 +88,14 @@ def parse_size(text: str) -> tuple[int, int]:
 def refuse_existing(path: Path, overwrite: bool) -> None:
     if path.exists() and not overwrite:
         raise DubitoError(f"{path} already exists; add --overwrite to replace it, or choose another place.")
+
+
+def keep_earlier(path: Path, overwrite: bool) -> None:
+    """Unless ``overwrite``, a file that is at ``path`` already is kept under a numbered name."""
+    if path.is_file() and not overwrite:
+        kept = next(each for number in count(1) if not (each := path.with_suffix(f".{number}{path.suffix}")).exists())
+        shutil.copy2(path, kept)
+        print(f"The earlier {path} is kept as {kept}.")
 
 
 def _channel_values(text: str) -> list[float]:

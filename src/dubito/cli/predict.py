@@ -24,18 +24,20 @@ def run_predict(
     """Make uncertainty maps and a report for images and videos."""
     if missing := [path for path in inputs if not path.exists()]:
         raise DubitoError(f"{missing[0]} does not exist; check the path.")
+    from dubito.batch.failures import Failures
     from dubito.batch.predict import PredictJob, find_entries
     from dubito.batch.results import REPORT, ResultsFolder
 
     results = ResultsFolder(out)
     entries = find_entries(inputs, results)
     predictor = options.load(model)
+    failures = Failures(complain)
     with progress_bar("Predicting") as advance:
-        job = PredictJob(predictor, results, model, seed, maps, on_progress=advance, on_failure=complain)
+        job = PredictJob(predictor, results, model, failures, seed, maps, advance)
         job.run(entries, overwrite)
     if (out / REPORT).exists():
-        print(f"Finished {len(entries) - len(job.failures):,} of {len(entries):,}. Open {out / REPORT}")
-    if job.failures:
+        print(f"Finished {len(entries) - len(failures.messages):,} of {len(entries):,}. Open {out / REPORT}")
+    if failures.messages:
         raise typer.Exit(1)
 
 

@@ -107,6 +107,20 @@ class Maps:
                 yield (slice(image, image + 1), slice(None), rows, columns), tile.permute(1, 2, 3, 0, 4)
 
 
+def cropped(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """The corner of the last axes that was there before padding."""
+    for axis, length in enumerate(size, -len(size)):
+        maps = maps.narrow(axis, 0, length)
+    return maps
+
+
+def has_aspect(size: Sequence[int], of: Sequence[int]) -> bool:
+    """Whether ``size`` is ``of`` at some scale, allowing for the rounding of strides."""
+    return max((new - 1) / old for new, old in zip(size, of, strict=True)) <= 1.1 * min(
+        (new + 1) / old for new, old in zip(size, of, strict=True)
+    )
+
+
 def _bands(maps: Tensor, budget: int) -> Iterator[tuple[Region, Tensor]]:
     draws, batch, channels, height, *rest = maps.shape
     band_height = max(1, budget // (draws * channels * math.prod(rest)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,11 +20,17 @@ class Prediction:
     Attributes:
         aleatoric: Noise that the model sees in the input, which more training data would not remove.
         epistemic: Disagreement between draws.
+        risk: After ``calibrate``, for classes: the probability that the predicted class is wrong.
+        novelty: After ``fit``: how unlike the training images the features are.
+        image_novelty: (B,) novelty of each whole image. Above 1, it counts as unfamiliar.
         draws: (S, B, C, *) probabilities or means of every draw, if they were asked for.
     """
 
     aleatoric: Tensor
     epistemic: Tensor
+    risk: Tensor | None = None
+    novelty: Tensor | None = None
+    image_novelty: Tensor | None = None
     draws: Tensor | None = None
 
     @cached_property
@@ -31,24 +38,35 @@ class Prediction:
         return self.aleatoric + self.epistemic
 
     @property
-    def is_map(self) -> bool:
-        """Whether it has a value for each pixel, not for each image."""
-        return self.aleatoric.ndim >= 3
+    def unfamiliar(self) -> Tensor:
+        """(B,) whether each image passes the novelty threshold."""
+        if self.image_novelty is None:
+            raise DubitoError("There is no novelty score yet; call fit on the training images first.")
+        return self.image_novelty > 1
+
+    @property
+    def shape(self) -> torch.Size:
+        """(B, C, *) of the probabilities or the means."""
+        return self.aleatoric.shape
+
+    @property
+    def map_size(self) -> tuple[int, ...]:
+        """The spatial size, which is empty where there is one prediction for each image."""
+        return tuple(self.shape[2:]) if len(self.shape) >= 4 else ()
 
     def scores(self) -> dict[str, Tensor]:
-        """Every measure of doubt that has the shape of ``total``, by name."""
-        return {"total": self.total, "aleatoric": self.aleatoric, "epistemic": self.epistemic}
+        """Every measure of doubt that it has, by name. The first is the best guide to errors."""
+        names = ("risk", "total", "aleatoric", "epistemic", "novelty")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """This prediction with ``change`` applied to each of its tensors."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: change(value) for name, value in values.items() if value is not None})
+        """This prediction with ``change`` applied to each tensor, ``image_novelty`` aside."""
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "image_novelty"}
+        return replace(self, **{name: change(value) for name, value in values.items() if isinstance(value, Tensor)})
 
     def resized(self, size: Sequence[int]) -> Self:
         """This prediction with its 2-D maps at (H, W) ``size``."""
-        if not self.is_map or self.aleatoric.shape[-2:] == tuple(size):
-            return self
-        return self.map(lambda maps: resize_maps(maps, size) if maps.ndim >= 3 else maps)
+        return self if self.map_size in ((), tuple(size)) else self.map(lambda maps: resize_maps(maps, size))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +79,17 @@ class ClassPrediction(Prediction):
     Attributes:
         probs: (B, C, *) mean probabilities.
         class_variance: (B, C, *) variance of each probability over the draws, if it was asked for.
+        set_limit: The highest ``surprise`` that ``sets`` takes in. ``mask_limits`` are the same for ``mask``.
     """
 
     probs: Tensor
     class_variance: Tensor | None = None
+    set_limit: float | None = None
+    mask_limits: Sequence[float | None] = ()
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.probs.shape
 
     @cached_property
     def _top(self) -> tuple[Tensor, Tensor]:
@@ -83,7 +108,7 @@ class ClassPrediction(Prediction):
     @property
     def variation_ratio(self) -> Tensor:
         """(B, *) chance that a label drawn from ``probs`` is not the predicted one."""
-        return 1 - self.confidence
+        return (1 - self.confidence).clamp_(min=0)
 
     @property
     def variance(self) -> Tensor:
@@ -92,19 +117,64 @@ class ClassPrediction(Prediction):
             raise DubitoError("The softmax variance was not computed; call the predictor with variance=True.")
         return self.class_variance.mean(1)
 
+    @property
+    def sets(self) -> Tensor:
+        """(B, C, *) conformal sets: they hold the predicted class, and the true one at the calibrated coverage."""
+        return (surprise(self.probs) <= _calibrated(self.set_limit)).scatter_(1, self.labels[:, None], True)
+
+    def covers(self, targets: Tensor) -> Tensor:
+        """(B, *) whether ``sets`` holds each target, without making them."""
+        return self.set_scores(targets) <= _calibrated(self.set_limit)
+
+    def set_scores(self, targets: Tensor) -> Tensor:
+        """(B, *) the least ``set_limit`` that would take each target in."""
+        scores = surprise(self.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0])
+        return scores.masked_fill_(self.labels == targets, -torch.inf)
+
+    def mask(self, label: int) -> Tensor:
+        """(B, *) conformal mask: on average, it holds the calibrated share of an image's pixels of that class."""
+        return surprise(self.probs[:, label]) <= _calibrated(self.mask_limits[label] if self.mask_limits else None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class RegressionPrediction(Prediction):
-    """Values for each image or pixel. The uncertainties have the shape of ``mean``, in its units squared."""
+    """Values for each image or pixel. The uncertainties have the shape of ``mean``, in its units squared.
+
+    Attributes:
+        interval_stds: Half the width of ``interval``, in standard deviations.
+    """
 
     mean: Tensor
+    interval_stds: float | None = None
 
     @property
-    def is_map(self) -> bool:
-        return self.mean.ndim >= 4
+    def interval(self) -> tuple[Tensor, Tensor]:
+        """The lower and upper ends of conformal intervals, which hold the truth at the calibrated coverage."""
+        reach = _calibrated(self.interval_stds) * self.total.sqrt()
+        return self.mean - reach, self.mean + reach
+
+    def covers(self, targets: Tensor) -> Tensor:
+        """Whether ``interval`` holds each target."""
+        lower, upper = self.interval
+        return (lower <= targets) & (targets <= upper)
+
+
+def surprise(probs: Tensor) -> Tensor:
+    """The log odds against a class, kept finite."""
+    return ((1 - probs).clamp_(min=1e-7) / probs.clamp(min=1e-30)).log_()
 
 
 def resize_maps(maps: Tensor, size: Sequence[int]) -> Tensor:
     """Bilinear resizing of the last two axes. Being linear, it keeps total = aleatoric + epistemic."""
+    if maps.shape[-2:] == tuple(size):
+        return maps
     flat = F.interpolate(maps.reshape(1, -1, *maps.shape[-2:]), tuple(size), mode="bilinear")
     return flat.reshape(*maps.shape[:-2], *size)
+
+
+def _calibrated(limit: float | None) -> float:
+    if limit is None:
+        raise DubitoError(
+            "There is no conformal guarantee for this yet; calibrate on more independent images or clips."
+        )
+    return limit

@@ -56,6 +56,9 @@ class Posterior(Protocol):
     def placed(self, model: nn.Module, survey: "Callable[[Posterior], Sequence[Site]]") -> "Posterior":
         """This posterior with its sites decided. ``survey`` costs one pass and lists a candidate's sites."""
 
+    def alternatives(self, placed: "Posterior") -> "Sequence[Posterior]":
+        """Settings for ``fit`` to choose from on held-out data, given what ``placed`` returned."""
+
     def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
         """A context in which one call of ``model`` is one draw."""
 
@@ -76,6 +79,9 @@ class Task(Protocol):
 
     def summary(self, decoded: Maps, variance: bool) -> Summary:
         """An empty summary for draws like these. ``variance`` asks for it where it is optional."""
+
+    def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
+        """Users' targets for predictions of ``shape``, (B, C, *), in the form that metrics read."""
 
     def each_draw(self, decoded: Maps) -> Tensor:
         """(S, B, C, *) probabilities or means."""

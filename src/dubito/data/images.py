@@ -38,8 +38,12 @@ def to_uint8(image: np.ndarray) -> np.ndarray:
     """A result of `read_image` for display, scaled by its type's range and never by its content."""
     if image.dtype == np.uint8:
         return image
-    white = 65535 if image.dtype == np.uint16 else 1
-    return np.rint(image * np.float32(255 / white)).astype(np.uint8)
+    return np.rint(to_float(image) * 255).astype(np.uint8)
+
+
+def to_float(image: np.ndarray) -> np.ndarray:
+    """A result of `read_image` as float32 in 0..1."""
+    return image / np.float32(np.iinfo(image.dtype).max) if image.dtype.kind == "u" else image
 
 
 @contextmanager

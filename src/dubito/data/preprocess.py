@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
+from dubito.data.images import to_float
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LUMA = (0.299, 0.587, 0.114)
@@ -45,9 +46,10 @@ class Preprocess:
 
     def scaled(self, image: np.ndarray) -> Tensor:
         """The (1, 3, H, W) image at the working size, in 0..1."""
-        pixels = torch.from_numpy(np.array(image, np.uint8 if image.dtype == np.uint8 else np.float32, order="C"))
-        pixels = self._resized(pixels.permute(2, 0, 1)[None]).float()
-        return pixels.div_(np.iinfo(image.dtype).max) if image.dtype.kind == "u" else pixels
+        # Bytes resize several times as fast as floats.
+        pixels = torch.from_numpy(np.array(image if image.dtype == np.uint8 else to_float(image), order="C"))
+        pixels = self._resized(pixels.permute(2, 0, 1)[None])
+        return pixels / 255 if image.dtype == np.uint8 else pixels
 
     def normalise(self, images: Tensor) -> Tensor:
         """Model input from (B, 3, H, W) RGB in 0..1."""
@@ -55,6 +57,17 @@ class Preprocess:
             images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
         mean, std = images.new_tensor([self.mean, self.std])[:, :, None, None]
         return (images - mean) / std
+
+    def shown(self, image: Tensor) -> np.ndarray:
+        """An HxWx3 float picture of one (channels, H, W) model input."""
+        pixels = image.cpu().float().permute(1, 2, 0)
+        if len(image) == len(self.mean):
+            pixels = pixels * torch.tensor(self.std) + torch.tensor(self.mean)
+        if pixels.min() < -0.2 or pixels.max() > 1.2:  # a loader normalised it in some other way
+            pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-9)
+        return (
+            (pixels[..., :3] if len(image) >= 3 else pixels[..., :1].expand(-1, -1, 3)).clamp(0, 1).contiguous().numpy()
+        )
 
     def describe(self) -> str:
         size = "at their own size" if self.size is None else f"at {self.size[0]}x{self.size[1]}"

@@ -17,6 +17,7 @@ from dubito.nn.masks import Masks
 
 ADDED_RATE = 0.1
 """The rate of dropout that the model was not trained with: mild, so that accuracy holds."""
+_ADDED_RATES = (ADDED_RATE, 0.02, 0.05, 0.2, 0.4)
 
 # Each dropout function, and whether it drops whole channels.
 _FUNCTIONS: dict[Callable[..., Tensor], bool] = {
@@ -69,6 +70,12 @@ class Dropout:
             f"No dropout reaches the model's output with where={self.where!r}; name a module on the way "
             "to the output with where=, or use method='none'."
         )
+
+    def alternatives(self, placed: Posterior) -> Sequence[Posterior]:
+        """Only a guessed rate is open to choice."""
+        assert isinstance(placed, Dropout)
+        guessed = self.rate is None and self.where in ("auto", "head") and placed.where != "own"
+        return [replace(self, rate=rate) for rate in _ADDED_RATES] if guessed else []
 
     @contextmanager
     def active(self, model: nn.Module, sampling: Sampling) -> Iterator[None]:

@@ -23,5 +23,8 @@ class PointEstimate:
     def placed(self, model: nn.Module, survey: Callable[[Posterior], Sequence[Site]]) -> Posterior:
         return self
 
+    def alternatives(self, placed: Posterior) -> Sequence[Posterior]:
+        return []
+
     def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
         return nullcontext()

@@ -21,10 +21,22 @@ if TYPE_CHECKING:
 _SITES_LISTED = 12
 
 
+def describe(predictor: "Predictor") -> str:
+    posterior, calibration, novelty = predictor.posterior, predictor.calibration, predictor.novelty
+    parts = [
+        predictor.task.name,
+        f"{posterior.name}, {predictor.samples} draws" if posterior.stochastic else "one plain pass",
+        predictor.precision,
+        predictor.preprocess.describe(),
+        calibration.describe() if calibration else "not calibrated",
+        calibration and calibration.coverage and f"conformal coverage {calibration.coverage:.0%}",
+        novelty and f"novelty at {novelty.false_alarm_rate:.1%} false alarms",
+    ]
+    return "; ".join(str(part) for part in parts if part) + "."
+
+
 def explain(predictor: "Predictor", images: Tensor | None, last_shape: Sequence[int] | None) -> str:
-    heading = (
-        f"{predictor.task.name}, method {predictor.posterior.name}, {predictor.samples} draws, {predictor.precision}."
-    )
+    heading = "\n".join([describe(predictor), *predictor.notes])
     if images is not None:
         return "\n".join([heading, *_plan(predictor, images.to(predictor.device))])
     noise = generator(0).standard_normal(last_shape or _likely_shape(predictor))

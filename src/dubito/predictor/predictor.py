@@ -1,26 +1,33 @@
 """The predictor."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from dubito.calibration.novelty import Novelty
 from dubito.core.errors import DubitoError
-from dubito.core.maps import Maps
+from dubito.core.maps import cropped
 from dubito.core.prediction import Prediction
 from dubito.core.protocols import Posterior, Site, Task
 from dubito.data.preprocess import Preprocess
+from dubito.posteriors.point import PointEstimate
+from dubito.predictor import fitting
+from dubito.predictor.explain import describe, explain
 from dubito.predictor.padding import Padder
+from dubito.predictor.request import Request, summarise
 from dubito.runners.fast import FastRunner
 from dubito.runners.forward import Forward, NoNoise
 from dubito.runners.plain import PlainRunner
 from dubito.runners.survey import survey
+from dubito.runners.taps import Capture
 
 MAX_SAMPLES = 10_000
 RUNNERS: dict[str, type[FastRunner | PlainRunner]] = {"fast": FastRunner, "plain": PlainRunner}
@@ -37,6 +44,9 @@ class Predictor:
         preprocess: What ``predict`` does to an image before the model sees it.
         class_names: One name for each class, if they are known.
         palette: One RGB colour for each class, for overlays.
+        calibration: What ``calibrate`` learned.
+        novelty: What ``fit`` learned.
+        notes: What ``fit`` chose, and what it changed.
     """
 
     def __init__(
@@ -61,6 +71,9 @@ class Predictor:
         self.preprocess, self.class_names, self.palette = preprocess, class_names, palette
         self.precision = precision
         self.runner = RUNNERS[runner]()
+        self.calibration: fitting.Calibration | None = None
+        self.novelty: Novelty | None = None
+        self.notes: list[str] = []
         self._padder = Padder()
         self._placement: tuple[Posterior, Posterior] | None = None
         self._last_shape: tuple[int, ...] | None = None
@@ -83,22 +96,50 @@ class Predictor:
             variance: For classes, also give ``out.class_variance`` and ``out.variance``.
             draws: Also keep every draw, in ``out.draws``. Memory then grows with their number.
         """
+        return self.run(images, Request(seed, samples, variance, draws))
+
+    def run(self, images: Tensor, request: Request) -> Prediction:
         images = self._on_device(images)
-        count = self.samples if samples is None else self._checked(samples)
         self._last_shape = tuple(images.shape)
-
-        def compute(padded: Tensor) -> tuple[Prediction, Sequence[int] | None]:
-            prediction, map_size = self._summarise(padded, seed, count, variance, draws)
-            if map_size and padded is not images:
-                crop: list[Any] = [slice(length) for length in images.shape[2:]]
-                prediction = prediction.map(lambda maps: maps[..., *crop].contiguous())
-            return prediction, map_size
-
-        prediction = self._padder.run(images, compute)
+        prediction = self._padder.run(images, lambda padded: self._predict_padded(padded, images.shape[2:], request))
         if not prediction.total.sum(dtype=torch.float64).isfinite():
             culprit = "its weights" if images.isfinite().all() else "the input, which holds NaN or infinity too"
             raise DubitoError(f"The model's output holds NaN or infinity; check {culprit}.")
-        return prediction
+        return self.calibration.after(prediction) if self.calibration else prediction
+
+    def fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, false_alarm_rate: float = 0.05) -> Self:
+        """Learn the novelty score from training images, and choose a dropout rate where it was a guess.
+
+        Args:
+            train: Batches of images, or of (images, targets). Only choosing a rate needs targets.
+            val: Held-out batches for the threshold and the rate; without them, ``train`` serves.
+            false_alarm_rate: The share of familiar images that may pass the novelty threshold.
+        """
+        fitting.fit(self, train, val, false_alarm_rate)
+        return self
+
+    def calibrate(self, val: Iterable[Any], *, coverage: float | None = None) -> Self:
+        """Learn the temperature or variance scale, the risk and the conformal limits. Call it after ``fit``.
+
+        Args:
+            val: Batches of (images, targets) that the model was not trained on.
+            coverage: For conformal sets, masks and intervals. A set too small for it is refused. By default
+                it is 0.9, or there are none if the set is too small.
+        """
+        fitting.calibrate(self, val, coverage)
+        return self
+
+    def variant(self, **attributes: Any) -> Self:
+        """A predictor on the same model, with these attributes replaced."""
+        other = copy.copy(self)
+        vars(other).update(attributes)
+        if other.posterior is not self.posterior:
+            other.runner = type(self.runner)()
+        return other
+
+    def plain(self) -> Self:
+        """The baseline: one pass with dropout off, and nothing learned."""
+        return self.variant(posterior=PointEstimate(), samples=1, calibration=None, novelty=None, notes=[])
 
     def predict(self, image: ImageSource, *, seed: int = 0) -> Any:
         """Predict for a path, a PIL image or an HxWx3 RGB array: a batch of one, at the image's own size."""
@@ -123,9 +164,11 @@ class Predictor:
 
     def explain(self, images: Tensor | None = None) -> str:
         """Where the noise is, what runs once and what a draw costs, timed on ``images`` or the last input's shape."""
-        from dubito.predictor.explain import explain
-
         return explain(self, images, self._last_shape)
+
+    def describe(self) -> str:
+        """The settings and what has been learned, in one line."""
+        return describe(self)
 
     def save(self, folder: str | PathLike[str], *, half: bool = False) -> None:
         """Write the weights and settings, replacing an earlier save in one step.
@@ -146,6 +189,11 @@ class Predictor:
     def dtype(self) -> torch.dtype:
         return next((each.dtype for each in self.model.parameters() if each.is_floating_point()), torch.float32)
 
+    @property
+    def placed(self) -> Posterior:
+        """The posterior with its sites decided, once there has been a call."""
+        return self._placement[1] if self._placement else self.posterior
+
     def forward_for(
         self, images: Tensor, seed: int = 0, samples: int | None = None, *, afresh: bool = False
     ) -> Forward:
@@ -162,17 +210,27 @@ class Predictor:
             self._placement = self.posterior, self.posterior.placed(self.model, sites)
         return replace(forward, posterior=self._placement[1])
 
-    def _summarise(
-        self, images: Tensor, seed: int, samples: int, variance: bool, draws: bool
+    def _predict_padded(
+        self, images: Tensor, size: Sequence[int], request: Request
     ) -> tuple[Prediction, Sequence[int] | None]:
+        samples = self._checked(self.samples if request.samples is None else request.samples)
+        for_novelty = Capture(list(self.novelty.densities)) if self.novelty else None
+        captures = [capture for capture in (request.capture, for_novelty) if capture]
+        adjust = self.calibration.before if self.calibration else lambda maps: maps
+
         def attempt(afresh: bool) -> tuple[Prediction, Sequence[int] | None]:
-            forward = self.forward_for(images, seed, samples, afresh=afresh)
-            return summarise(self.runner.draws(forward), self.task, images.shape, variance, draws)
+            forward = replace(self.forward_for(images, request.seed, samples, afresh=afresh), captures=captures)
+            return summarise(self.runner.draws(forward), self.task, images.shape, request, adjust)
 
         try:
-            return attempt(afresh=False)
+            prediction, map_size = attempt(afresh=False)
         except NoNoise:
-            return attempt(afresh=True)  # this input took a branch around the usual sites
+            prediction, map_size = attempt(afresh=True)  # this input took a branch around the usual sites
+        if self.novelty and for_novelty:
+            prediction = self.novelty.added_to(prediction, for_novelty.features)
+        if map_size and images.shape[2:] != size:
+            prediction = prediction.map(lambda maps: cropped(maps, size).contiguous())
+        return prediction, map_size
 
     def _on_device(self, images: Tensor) -> Tensor:
         if not isinstance(images, Tensor):
@@ -188,26 +246,3 @@ class Predictor:
         if not isinstance(samples, (int, np.integer)) or not 1 <= samples <= MAX_SAMPLES:
             raise DubitoError(f"samples is {samples!r}; give a whole number from 1 to {MAX_SAMPLES:,}.")
         return int(samples) if self.posterior.stochastic else 1
-
-
-def summarise(
-    groups: Iterable[Maps],
-    task: Task,
-    images_shape: Sequence[int],
-    variance: bool = False,
-    draws: bool = False,
-) -> tuple[Prediction, Sequence[int] | None]:
-    """The prediction from groups of draws, and the size of the model's own maps if it makes any."""
-    summary, map_size, kept = None, None, []
-    for maps in groups:
-        if task.is_dense(maps.shape[1:], images_shape):
-            map_size = maps.shape[3:]
-            maps = maps.resized(images_shape[2:])
-        maps = task.decode(maps)
-        summary = summary or task.summary(maps, variance)
-        summary.add(maps)
-        if draws:
-            kept.append(task.each_draw(maps))
-        del maps  # so that one group is gone before the next is computed
-    assert summary is not None
-    return replace(summary.result(), draws=torch.cat(kept) if draws else None), map_size

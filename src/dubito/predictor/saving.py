@@ -1,6 +1,7 @@
 """A predictor to and from a saved folder."""
 
 import copy
+import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from dubito.checkpoints.folder import damaged, read_folder, write_folder
 from dubito.checkpoints.weights import load_weights
 from dubito.core.errors import DubitoError
 from dubito.data.preprocess import Preprocess
+from dubito.predictor.learned import flattened, restore_learned
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.wrap import wrap
 
@@ -32,11 +34,12 @@ def settings_of(predictor: Predictor) -> dict[str, Any]:
         "preprocess": asdict(predictor.preprocess),
         "class_names": predictor.class_names and list(predictor.class_names),
         "palette": predictor.palette and [list(map(int, colour)) for colour in predictor.palette],
+        **flattened(predictor)[0],
     }
 
 
 def tensors_of(predictor: Predictor) -> dict[str, torch.Tensor]:
-    return {_MODEL + name: tensor for name, tensor in predictor.model.state_dict().items()}
+    return {_MODEL + name: tensor for name, tensor in predictor.model.state_dict().items()} | flattened(predictor)[1]
 
 
 def save(predictor: Predictor, folder: Path, half: bool) -> None:
@@ -62,9 +65,28 @@ def restore(folder: Path, model: nn.Module | None, overrides: dict[str, Any]) ->
         model = adapters.build(architecture) if model is None else copy.deepcopy(model)
         weights = {name.removeprefix(_MODEL): tensor for name, tensor in tensors.items() if name.startswith(_MODEL)}
         load_weights(model, weights, folder)
-        return wrap(model, **options)
+        predictor = wrap(model, **options)
+        restore_learned(predictor, _still_valid(settings, json.loads(json.dumps(settings_of(predictor)))), tensors)
+        return predictor
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(folder, error) from error
+
+
+def _still_valid(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
+    """What was learned holds only for the input, output and noise that it was learned with."""
+
+    def same(part: str) -> bool:
+        return _without_ignore_index(saved[part]) == _without_ignore_index(current[part])
+
+    features_hold = same("preprocess")
+    return {
+        "novelty": saved["novelty"] if features_hold else None,
+        "calibration": saved["calibration"] if features_hold and same("task") and same("method") else None,
+    }
+
+
+def _without_ignore_index(part: dict[str, Any]) -> dict[str, Any]:
+    return part | {"options": part.get("options", {}) | {"ignore_index": None}}
 
 
 def _wrap_options(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

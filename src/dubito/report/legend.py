@@ -20,7 +20,7 @@ _PAPER, _INK, _MARGIN, _LINE = (24, 24, 28), (235, 235, 235), 8, 17
 def caption(width: int, *lines: str) -> np.ndarray:
     strip, draw = _strip(width, lines[0])
     for number, line in enumerate(lines[1:], 1):
-        draw.text((_MARGIN, 5 + number * _LINE), line, _INK, _font(12))
+        draw.text((_MARGIN, 5 + number * _LINE), line, _INK, font(12))
     return np.asarray(strip)
 
 
@@ -32,7 +32,7 @@ def colour_bar(width: int, title: str, ticks: tuple[str, ...]) -> np.ndarray:
     strip.paste(Image.fromarray(HEAT.transpose(1, 0, 2)).resize((length, 12)), (_MARGIN, 26))
     for number, tick in enumerate(ticks):
         anchor = "la" if number == 0 else "ra" if number == len(ticks) - 1 else "ma"
-        draw.text((_MARGIN + length * number / (len(ticks) - 1), 41), tick, _INK, _font(12), anchor)
+        draw.text((_MARGIN + length * number / (len(ticks) - 1), 41), tick, _INK, font(12), anchor)
     return np.asarray(strip)
 
 
@@ -42,13 +42,13 @@ def class_key(width: int, classes: Sequence[tuple[str, Colour]]) -> np.ndarray:
     strip, draw = _strip(width, "Prediction")
     left, top = float(_MARGIN), 7 + _LINE
     for name, colour in classes:
-        length = 13 + draw.textlength(name, _font(12))
+        length = 13 + draw.textlength(name, font(12))
         if left + length > width:
             left, top = _MARGIN, top + _LINE
         if top + _LINE > HEIGHT:
             break
         draw.rectangle((left, top + 3, left + 9, top + 12), colour)
-        draw.text((left + 13, top), name, _INK, _font(12))
+        draw.text((left + 13, top), name, _INK, font(12))
         left += length + 9
     return np.asarray(strip)
 
@@ -56,10 +56,10 @@ def class_key(width: int, classes: Sequence[tuple[str, Colour]]) -> np.ndarray:
 def _strip(width: int, title: str) -> tuple[Image.Image, ImageDraw.ImageDraw]:
     strip = Image.new("RGB", (width, HEIGHT), _PAPER)
     draw = ImageDraw.Draw(strip)
-    draw.text((_MARGIN, 4), title, _INK, _font(14))
+    draw.text((_MARGIN, 4), title, _INK, font(14))
     return strip, draw
 
 
 @cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     return ImageFont.load_default(size)

@@ -140,7 +140,7 @@ def _passes_check(forward: Forward) -> bool:
 
 
 def _agrees_with_plain_loop(forward: Forward) -> bool:
-    forward = replace(forward, samples=max(2, forward.samples))
+    forward = replace(forward, samples=max(2, forward.samples), captures=())
     first, tape = _record(forward, Recorder())
     found = (_play_or_rerun(tape, forward, 1) if tape else first).whole()[0]
     expected = forward(1 if tape else 0)

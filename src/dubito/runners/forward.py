@@ -1,8 +1,8 @@
 """One draw through the user's model, which is left as it was."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError, ModelError, first_line
 from dubito.core.protocols import Noise, Posterior, Sampling, Task
 from dubito.core.seeds import borrowed_generators
+from dubito.runners.taps import Capture
 
 _LOCKS: "WeakKeyDictionary[nn.Module, threading.RLock]" = WeakKeyDictionary()
 
@@ -35,7 +36,7 @@ class Observer:
 
 @dataclass(frozen=True)
 class Forward:
-    """Everything that decides the draws of one call."""
+    """Everything that decides the draws of one call. ``captures`` read features in draw 0."""
 
     model: nn.Module
     task: Task
@@ -44,13 +45,14 @@ class Forward:
     seed: int
     samples: int
     bfloat16: bool = False
+    captures: Sequence[Capture] = ()
 
     def __call__(self, draw: int, observer: Observer | None = None) -> Tensor:
         """The (B, K, *) output of one draw."""
         watcher, met = observer or Observer(), []
 
         def inject(noise: Noise) -> Tensor:
-            with _unobserved():
+            with torch._C._DisableTorchDispatch():
                 value = noise.sample(range(draw, draw + 1))[0]
             met.append(noise)
             watcher.saw_noise(noise, value)
@@ -63,7 +65,10 @@ class Forward:
             borrowed_generators(self.images.device, self.seed, draw) as used_generator,
             torch.inference_mode(),
             self.precision(),
+            ExitStack() as hooks,
         ):
+            for capture in self.captures if draw == 0 else ():
+                hooks.enter_context(capture.watching(self.model))
             images = self.images.clone()  # some models normalise their input in place
             with watcher.watching(), self.posterior.active(self.model, sampling):
                 output = self.task.select(_call(self.model, images), images)
@@ -78,9 +83,6 @@ class Forward:
 
     def precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.images.device.type, torch.bfloat16, enabled=self.bfloat16)
-
-
-_unobserved: Callable[[], AbstractContextManager[object]] = torch._C._DisableTorchDispatch
 
 
 def _call(model: nn.Module, images: Tensor) -> object:

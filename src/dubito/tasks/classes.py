@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
+from dubito.core.labels import IGNORE
 from dubito.core.maps import Maps
 from dubito.core.summary import ClassSummary
 from dubito.tasks.outputs import pick_tensor
 
 _PROBS_SLACK = 0.02
+USUAL_VOID = 255
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class ClassTask:
 
     outputs: str = "logits"
     output_key: str | int | None = None
-    ignore_index: int = 255
+    ignore_index: int = USUAL_VOID
 
     def __post_init__(self) -> None:
         if self.outputs not in ("logits", "probs"):
@@ -48,6 +50,23 @@ class ClassTask:
 
     def summary(self, decoded: Maps, variance: bool) -> ClassSummary:
         return ClassSummary(decoded.shape[1:], decoded.like(), variance)
+
+    def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
+        """(B, *) ids, with IGNORE where there is none."""
+        given = given.squeeze(1) if given.ndim == len(shape) else given
+        ids, classes = given.long(), shape[1]
+        if given.is_floating_point() and not given.equal(ids.to(given.dtype)):
+            raise DubitoError("The targets hold fractions; give class ids, and do not rescale or blend masks.")
+        # With more than 255 classes, the default is one of them.
+        if self.ignore_index != USUAL_VOID or classes <= USUAL_VOID:
+            ids = ids.masked_fill(ids == self.ignore_index, IGNORE)
+        lowest, highest = map(int, ids.aminmax())
+        if lowest < IGNORE or highest >= classes:
+            raise DubitoError(
+                f"The targets hold id {highest if highest >= classes else lowest}, but the model's classes are 0 to "
+                f"{classes - 1}; if it marks what is unlabelled, give it as ignore_index."
+            )
+        return ids
 
     def each_draw(self, decoded: Maps) -> Tensor:
         return decoded.whole().softmax(2)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
-from dubito.core.maps import Maps
+from dubito.core.maps import Maps, has_aspect
 from dubito.core.summary import RegressionSummary
 from dubito.tasks.outputs import named_tensors, pick_tensor
 
@@ -49,7 +49,8 @@ class Regression:
 
     def _with_channels(self, output: object, key: str | int | None, images: Tensor) -> Tensor:
         values = pick_tensor(output, key, len(images), lambda _: True, "regression needs real values for each image")
-        is_bare_map = values.ndim == images.ndim - 1 >= 3 and _has_aspect(values.shape[1:], images.shape[2:])
+        # Its aspect tells a (B, H, W) map from a table such as (B, keypoints, 2).
+        is_bare_map = values.ndim == images.ndim - 1 >= 3 and has_aspect(values.shape[1:], images.shape[2:])
         return values.unsqueeze(1) if values.ndim == 1 or is_bare_map else values
 
     def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
@@ -64,11 +65,10 @@ class Regression:
     def each_draw(self, decoded: Maps) -> Tensor:
         return decoded.whole()[:, :, : self._channels(decoded)]
 
+    def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
+        """Shaped like the means, with NaN where there is none."""
+        given = given.float()
+        return given.unsqueeze(1) if given.ndim == len(shape) - 1 else given
+
     def _channels(self, decoded: Maps) -> int:
         return decoded.shape[2] if self.outputs == "mean" else decoded.shape[2] // 2
-
-
-def _has_aspect(size: Sequence[int], of: Sequence[int]) -> bool:
-    """Tells a (B, H, W) map from a table such as (B, keypoints, 2)."""
-    scales = [new / old for new, old in zip(size, of, strict=True)]
-    return max(scales) <= 1.25 * min(scales)

@@ -18,7 +18,7 @@ from dubito.data.layouts import (
 )
 from dubito.data.layouts.split import Example, Layout, Options, Split
 
-__all__ = ["IGNORE", "LAYOUTS", "Example", "Split", "open_split"]
+__all__ = ["IGNORE", "LAYOUTS", "Example", "Split", "open_split", "split_names"]
 
 # The first that fits is taken, so the particular come before the general.
 LAYOUTS: tuple[Layout[Any], ...] = (
@@ -69,6 +69,11 @@ def open_split(
         what = root if split is None else f"Split {split!r} of {root}"
         raise DubitoError(f"{what} is empty. Expected files laid out as {layout.looks_like}.")
     return opened
+
+
+def split_names(root: Path, task: str | None = None) -> list[str | None]:
+    """The splits of the data set at `root`, with None for data that is not divided."""
+    return list(_recognise(Path(root), task)[1])
 
 
 def _recognise(root: Path, task: str | None) -> tuple[Layout[Any], Any]:

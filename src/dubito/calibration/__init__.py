@@ -1,0 +1,1 @@
+"""What is learned from data once the draws are settled: spread, coverage, risk and novelty."""

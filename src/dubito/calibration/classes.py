@@ -1,0 +1,78 @@
+"""Calibration for classes: a temperature inside every draw, then conformal limits and the risk model."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from dubito.calibration.conformal import Misses
+from dubito.calibration.risk import RiskModel, RiskSamples
+from dubito.core.batches import Batch
+from dubito.core.labels import IGNORE
+from dubito.core.maps import Maps
+from dubito.core.prediction import ClassPrediction, Prediction, surprise
+
+_TEMPERATURES = (0.05, 50.0)
+
+
+@dataclass(frozen=True)
+class ClassCalibration:
+    """The temperature divides each draw's logits, so total = aleatoric + epistemic still holds."""
+
+    temperature: float = 1.0
+    coverage: float | None = None
+    set_limit: float | None = None
+    mask_limits: Sequence[float | None] = ()
+    risk: RiskModel | None = None
+
+    def before(self, decoded: Maps) -> Maps:
+        return replace(decoded, values=decoded.values.to(decoded.dtype) / self.temperature)
+
+    def after(self, prediction: Prediction) -> Prediction:
+        assert isinstance(prediction, ClassPrediction)
+        risk = self.risk(prediction) if self.risk else None
+        return replace(prediction, risk=risk, set_limit=self.set_limit, mask_limits=self.mask_limits)
+
+    def describe(self) -> str:
+        return f"temperature {self.temperature:.3g}" + (", risk" if self.risk else "")
+
+    def nll(self, draws: Tensor, targets: Tensor) -> float:
+        """Of the mean probabilities, for (N, S, C) logits and (N, 1) ids."""
+        true = (draws / self.temperature).log_softmax(2).gather(2, targets[:, None].expand(-1, draws.shape[1], 1))
+        return float((math.log(draws.shape[1]) - true.logsumexp(1)).clamp_(max=1e4).double().mean())
+
+    def with_spread(self, draws: Tensor, targets: Tensor) -> "ClassCalibration":
+        """With the temperature of least NLL."""
+        from scipy.optimize import minimize_scalar
+
+        def cost(log_temperature: float) -> float:
+            # A standard normal prior: without a single error, the NLL alone would fall for ever.
+            prior = log_temperature**2 / 2 / len(draws)
+            return ClassCalibration(math.exp(log_temperature)).nll(draws, targets) + prior
+
+        bounds = tuple(map(math.log, _TEMPERATURES))
+        return ClassCalibration(math.exp(minimize_scalar(cost, bounds=bounds, options={"xatol": 1e-3}).x))
+
+    def completed(self, results: Iterable[tuple[Prediction, Batch]], coverage: float) -> tuple["ClassCalibration", int]:
+        """With what is learned from whole predictions, and the number of independent units among them."""
+        sets, masks, samples = Misses(), None, RiskSamples()
+        for prediction, batch in results:
+            assert isinstance(prediction, ClassPrediction)
+            targets = batch.labels()
+            sets.add(prediction.set_scores(targets), targets.clamp(max=0), batch.clips)
+            if prediction.map_size:
+                masks = masks or Misses(prediction.shape[1])
+                masks.add(
+                    surprise(prediction.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0]), targets, batch.clips
+                )
+            samples.add(prediction, prediction.labels != targets, targets != IGNORE)
+        limit = sets.limits(coverage)[0]
+        calibration = ClassCalibration(
+            self.temperature,
+            None if limit is None else coverage,
+            limit,
+            masks.limits(coverage) if masks else (),
+            samples.fit(),
+        )
+        return calibration, sets.units()[0]

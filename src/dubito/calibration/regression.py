@@ -1,0 +1,97 @@
+"""Calibration for regression: the scale of the variance, then conformal intervals."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from dubito.calibration.conformal import Misses
+from dubito.core.batches import Batch
+from dubito.core.maps import Maps
+from dubito.core.prediction import Prediction, RegressionPrediction
+from dubito.core.summary import RegressionSummary
+
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class RegressionCalibration:
+    """For each output: a ``scale`` on both variances, and a ``noise`` variance where the model predicts none."""
+
+    scale: Sequence[float] = (1.0,)
+    noise: Sequence[float] = (0.0,)
+    coverage: float | None = None
+    interval_stds: float | None = None
+
+    def before(self, decoded: Maps) -> Maps:
+        return decoded
+
+    def after(self, prediction: Prediction) -> Prediction:
+        assert isinstance(prediction, RegressionPrediction)
+        mean = prediction.mean
+        scale, noise = mean.new_tensor([self.scale, self.noise]).view(2, -1, *[1] * (mean.ndim - 2))
+        aleatoric, epistemic = prediction.aleatoric * scale + noise, prediction.epistemic * scale
+        return replace(prediction, aleatoric=aleatoric, epistemic=epistemic, interval_stds=self.interval_stds)
+
+    def describe(self) -> str:
+        scale, noise = (", ".join(f"{value:.3g}" for value in values[:4]) for values in (self.scale, self.noise))
+        return f"variance scaled by {scale}" + (f", noise variance {noise}" if any(self.noise) else "")
+
+    def nll(self, draws: Tensor, targets: Tensor) -> float:
+        """Without its constant, for (N, S, K) draws and (N, C) targets. Only a fitted variance has a meaningful one."""
+        prediction = self.with_spread(draws, targets).after(_summarised(draws, targets))
+        assert isinstance(prediction, RegressionPrediction)
+        variance = prediction.total + _TINY
+        return float(((prediction.mean - targets) ** 2 / variance + variance.log()).nanmean() / 2)
+
+    def with_spread(self, draws: Tensor, targets: Tensor) -> "RegressionCalibration":
+        """With the scale and noise of least NLL."""
+        prediction = _summarised(draws, targets)
+        columns = zip((prediction.mean - targets).square().T, prediction.total.T, strict=True)
+        has_head = bool(prediction.aleatoric.any())
+        scale, noise = zip(
+            *(
+                _fit_variance(error[error.isfinite()], variance[error.isfinite()], has_head)
+                for error, variance in columns
+            ),
+            strict=True,
+        )
+        return RegressionCalibration(scale, noise)
+
+    def completed(
+        self, results: Iterable[tuple[Prediction, Batch]], coverage: float
+    ) -> tuple["RegressionCalibration", int]:
+        """With conformal intervals, and the number of independent units that they rest on."""
+        misses = Misses()
+        for prediction, batch in results:
+            assert isinstance(prediction, RegressionPrediction)
+            stds = (prediction.mean - batch.labels()).abs() / (prediction.total + _TINY).sqrt()
+            misses.add(stds.nan_to_num(0).log(), batch.labels().isfinite().long() - 1, batch.clips)
+        limit = misses.limits(coverage)[0]
+        if limit is None:
+            return self, misses.units()[0]
+        return replace(self, coverage=coverage, interval_stds=math.exp(min(limit, 80))), misses.units()[0]
+
+
+def _summarised(draws: Tensor, targets: Tensor) -> RegressionPrediction:
+    summary = RegressionSummary(targets.shape, draws)
+    summary.add(Maps(draws.transpose(0, 1)))
+    return summary.result()
+
+
+def _fit_variance(squared_error: Tensor, variance: Tensor, has_head: bool) -> tuple[float, float]:
+    """For any mix of the model's variance and a constant, the best overall factor has a closed form."""
+    if not len(squared_error):
+        return 1.0, 0.0
+    squared_error, typical = squared_error.double() + _TINY, float(variance.mean())
+    if typical == 0:
+        return 1.0, float(squared_error.mean())
+
+    def fitted(constant: float) -> tuple[float, float, float]:
+        mixed = variance.double() + constant + _TINY
+        factor = float((squared_error / mixed).mean())
+        return math.log(factor) + float(mixed.log().mean()), factor, factor * constant
+
+    return min(map(fitted, [0.0] if has_head else (typical * np.logspace(-2, 3, 51)).tolist()))[1:]

@@ -1,0 +1,29 @@
+"""Opening labelled data for a model, with every file checked before any long work."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dubito.core.errors import DubitoError
+
+if TYPE_CHECKING:
+    from dubito.data.layouts import Split
+    from dubito.predictor.predictor import Predictor
+
+SplitName = Annotated[str | None, typer.Option(help="The split to judge on.  [default: the only one]")]
+DepthScale = Annotated[float | None, typer.Option(help="For depth maps: the stored value of one metre, such as 1000.")]
+
+
+def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale: float | None) -> "Split":
+    from dubito.data.layouts import open_split
+    from dubito.data.loader import checked_for
+    from dubito.tasks.classes import USUAL_VOID
+
+    if not data.is_dir():
+        raise DubitoError(f"{data} is not a folder; give the folder that holds the data set.")
+    void = getattr(predictor.task, "ignore_index", USUAL_VOID)
+    ignore_index = None if void == USUAL_VOID else void  # each layout knows when 255 is void
+    opened = open_split(data, split, task=predictor.task.name, ignore_index=ignore_index, depth_scale=depth_scale)
+    outputs = predictor(predictor.prepare(opened[0].image), samples=1).shape[1]
+    return checked_for(opened, None if opened.task == "regression" else outputs, predictor.class_names)

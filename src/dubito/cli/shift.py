@@ -1,0 +1,58 @@
+"""``dubito shift``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dubito.cli.console import progress_bar
+from dubito.cli.labelled import DepthScale, SplitName, open_for
+from dubito.cli.options import MODEL_NAMES, Data, ModelOptions, Overwrite, Seed, refuse_existing, with_model_options
+from dubito.core.errors import DubitoError
+
+
+@with_model_options
+def shift(
+    data: Data,
+    options: ModelOptions,
+    model: Annotated[list[str] | None, typer.Option(help=f"One of {MODEL_NAMES}. Repeat it to compare.")] = None,
+    split: SplitName = None,
+    kind: Annotated[
+        list[str] | None, typer.Option(help="noise, rotation, blur or darkness. May be repeated.  [default: all]")
+    ] = None,
+    levels: Annotated[int, typer.Option(min=2, max=100, help="Strengths to try, the unchanged image included.")] = 6,
+    most: Annotated[float | None, typer.Option(min=0, help="The greatest strength, for a single --kind.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="Images to use, evenly spaced through the split.")] = 32,
+    out: Annotated[Path, typer.Option(help="The folder for the report, plots, GIFs and table.")] = Path("dubito-shift"),
+    depth_scale: DepthScale = None,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Plot error and each measure of doubt as noise, rotation, blur or darkness grows."""
+    from dubito.data.corruptions import CORRUPTIONS
+    from dubito.data.loader import evenly_spaced
+    from dubito.evaluation.shift import REPORT, TABLE, measure_shift, write_shift
+
+    kinds = kind or list(CORRUPTIONS)
+    if unknown := set(kinds) - CORRUPTIONS.keys():
+        raise DubitoError(f"There is no kind {unknown.pop()!r}; choose from {', '.join(CORRUPTIONS)}.")
+    if most is not None and len(kinds) > 1:
+        raise DubitoError("Each kind has its own unit of strength; give --most with a single --kind.")
+    for name in (REPORT, TABLE, *(f"{each}.gif" for each in kinds)):
+        refuse_existing(out / name, overwrite)
+    strengths = {
+        name: [(most or CORRUPTIONS[name].most) * step / (levels - 1) for step in range(levels)] for name in kinds
+    }
+    predictors = {name: options.load(name) for name in model or ["street"]}
+    cases = {
+        name: (each, evenly_spaced(open_for(each, data, split, depth_scale), limit))
+        for name, each in predictors.items()
+    }
+    points = []
+    with progress_bar("Measuring") as advance:
+        for point in measure_shift(cases, strengths, seed):
+            points.append(point)
+            advance(len(points), len(cases) * len(strengths) * levels)
+    descriptions = [f"{name}: {each.describe()}" for name, each in predictors.items()]
+    write_shift(out, points, descriptions, len(next(iter(cases.values()))[1]))
+    print(f"Open {out / REPORT}")

@@ -1,0 +1,64 @@
+"""Batches, as users' loaders give them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dubito.core.errors import DubitoError
+
+_IMAGE_KEYS = ("image", "images", "pixel_values")
+_TARGET_KEYS = ("mask", "masks", "label", "labels", "target", "targets", "depth")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Images as the model takes them, and what is known about them.
+
+    Attributes:
+        sources: The files that they were read from. Their targets may then be at the files' own size.
+        clips: For each image, the video that it is from, or None. Frames of a clip are not independent.
+    """
+
+    images: Tensor
+    targets: Tensor | None = None
+    sources: Sequence[str] | None = None
+    clips: Sequence[object] | None = None
+
+    def labels(self) -> Tensor:
+        if self.targets is None:
+            raise DubitoError("A batch holds images but no targets; give batches of (images, targets).")
+        return self.targets
+
+
+def batches_of(loader: Iterable[Any]) -> Iterator[Batch]:
+    """Each item may be images alone, (images, targets), a dict with the usual keys, or a ``Batch``."""
+    if isinstance(loader, (Tensor, str)) or not isinstance(loader, Iterable):
+        raise DubitoError(
+            f"Got a {type(loader).__name__}; give a loader or a list of batches, such as [(images, targets)]."
+        )
+    empty = True
+    for item in loader:
+        empty = False
+        yield item if isinstance(item, Batch) else _as_batch(item)
+    if empty:
+        raise DubitoError("The loader gave no batches; check that it is not empty or already used up.")
+
+
+def repeatable(loader: Iterable[Any]) -> Iterable[Any]:
+    """``loader``, or its items if it can be read only once."""
+    return list(loader) if isinstance(loader, Iterator) else loader
+
+
+def _as_batch(item: Any) -> Batch:
+    if isinstance(item, Mapping):
+        parts = [next((item[key] for key in keys if key in item), None) for keys in (_IMAGE_KEYS, _TARGET_KEYS)]
+    else:
+        parts = [*item, None] if isinstance(item, (tuple, list)) else [item, None]
+    if not isinstance(parts[0], Tensor):
+        raise DubitoError(
+            f"A batch is a {type(item).__name__} with no image tensor; give batches of (images, targets)."
+        )
+    return Batch(parts[0], None if parts[1] is None else torch.as_tensor(parts[1]))

@@ -1,0 +1,1 @@
+"""Judging a predictor on labelled data."""

@@ -1,0 +1,116 @@
+"""A predictor beside the plain model, with everything that the report shows."""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from dubito.core.batches import Batch, batches_of
+from dubito.core.labels import IGNORE
+from dubito.core.prediction import Prediction
+from dubito.core.seeds import generator
+from dubito.evaluation.evaluate import predicted
+from dubito.evaluation.gallery import Gallery
+from dubito.evaluation.scorecard import Scorecard
+from dubito.predictor.predictor import Predictor
+from dubito.report import charts
+from dubito.report.overlay import Painter, value_range
+from dubito.report.page import write_page
+from dubito.report.verdict import table_rows, verdict
+
+_DRAWS_STUDY_VALUES = 6_000_000  # of the images on which the number of draws is varied
+
+
+@dataclass
+class Comparison:
+    predictor: Predictor
+    seed: int
+    ours: Scorecard = field(default_factory=Scorecard)
+    plain: Scorecard = field(default_factory=lambda: Scorecard(softmax_only=True))
+    worst: Gallery = field(default_factory=Gallery)
+    confidently_wrong: Gallery = field(default_factory=Gallery)
+    sample: list[tuple[float, Batch]] = field(default_factory=list)
+    _painter: Painter | None = None
+
+    def result(self) -> dict[str, Any]:
+        """Our metrics, with the plain model's under ``"plain"``."""
+        return self._results[0] | {"plain": self._results[1]}
+
+    def verdict(self) -> list[str]:
+        return verdict(*self._results)
+
+    def write(self, path: Path, description: str) -> None:
+        assert self.ours.metrics and self.plain.metrics
+        figures = charts.for_metrics(self.ours.metrics, self.plain.metrics, self._painter or Painter())
+        write_page(
+            path,
+            "evaluation.html",
+            description=description,
+            images=self._results[0]["images"],
+            verdict=self.verdict(),
+            rows=table_rows(*self._results),
+            figures=figures + self._draws_figure(),
+            is_regression="rmse" in self._results[0],
+            worst=self.worst.worst_first(),
+            confidently_wrong=self.confidently_wrong.worst_first(),
+        )
+
+    def add(self, batch: Batch, first_number: int, plain: Predictor) -> None:
+        prediction, targets = predicted(self.predictor, batch, self.seed)
+        scores = self.ours.add(prediction, targets)
+        self.plain.add(*predicted(plain, batch, self.seed))
+        self._painter = self._painter or Painter(
+            self.predictor.class_names, self.predictor.palette, value_range(prediction)
+        )
+        # One image is right or wrong as a whole, so how sure the model was breaks the ties.
+        ties = np.zeros_like(scores.error) if prediction.map_size else 1e-3 / (1 + scores.uncertainty)
+        for index in range(len(targets)):
+            name = batch.sources[index] if batch.sources else f"Image {first_number + index}"
+            draw = partial(self._picture, batch.images[index], prediction, targets, index)
+            self.worst.offer(scores.error[index] * (1 - ties[index]), name, draw)
+            self.confidently_wrong.offer(scores.confident_error[index] * (1 + ties[index]), name, draw)
+        heapq.heappush(
+            self.sample,
+            (generator(first_number).random(), replace(batch, images=batch.images.clone(), targets=targets)),
+        )
+        while len(self.sample) > 1 and sum(each.images.numel() for _, each in self.sample) > _DRAWS_STUDY_VALUES:
+            heapq.heappop(self.sample)
+
+    @cached_property
+    def _results(self) -> tuple[dict[str, float], dict[str, float]]:
+        return self.ours.result(), self.plain.result()
+
+    def _picture(self, image: Tensor, prediction: Prediction, targets: Tensor, index: int) -> np.ndarray | None:
+        if image.ndim != 3 or len(prediction.map_size) not in (0, 2):
+            return None
+        assert self._painter
+        one = prediction.map(lambda values: values[index : index + 1])
+        return self._painter.judged(self.predictor.preprocess.shown(image), one, targets[index])
+
+    def _draws_figure(self) -> list[charts.Chart]:
+        counts = sorted({min(2**power, self.predictor.samples) for power in range(7)})
+        labelled = [batch for _, batch in self.sample if (batch.labels().isfinite() & (batch.labels() != IGNORE)).any()]
+        if len(counts) == 1 or not labelled:
+            return []
+
+        def metrics(predictor: Predictor) -> dict[str, float]:
+            scorecard = Scorecard(softmax_only=True)
+            for batch in labelled:
+                scorecard.add(*predicted(predictor, batch, self.seed))
+            return scorecard.result()
+
+        by_draws = {count: metrics(self.predictor.variant(samples=count)) for count in counts}
+        return charts.against_draws(by_draws, metrics(self.predictor.plain()))
+
+
+def compare(predictor: Predictor, loader: Iterable[Any], seed: int = 0) -> Comparison:
+    comparison, plain, seen = Comparison(predictor, seed), predictor.plain(), 0
+    for batch in batches_of(loader):
+        comparison.add(batch, seen, plain)
+        seen += len(batch.images)
+    return comparison

@@ -1,0 +1,48 @@
+"""One call's wishes, and the summing of its draws."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from dubito.core.maps import Maps
+from dubito.core.prediction import Prediction
+from dubito.core.protocols import Task
+from dubito.runners.taps import Capture
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of ``Predictor.__call__``, and two ways to look on as it works.
+
+    Attributes:
+        capture: Gets features from the first pass.
+        on_draws: Gets each group of decoded draws, at the padded size. A call that starts over repeats them.
+    """
+
+    seed: int = 0
+    samples: int | None = None
+    variance: bool = False
+    draws: bool = False
+    capture: Capture | None = None
+    on_draws: Callable[[Maps], None] = lambda maps: None
+
+
+def summarise(
+    groups: Iterable[Maps], task: Task, images_shape: Sequence[int], request: Request, adjust: Callable[[Maps], Maps]
+) -> tuple[Prediction, Sequence[int] | None]:
+    """The prediction from groups of draws, and the size of the model's own maps if it makes any."""
+    summary, map_size, kept = None, None, []
+    for maps in groups:
+        if task.is_dense(maps.shape[1:], images_shape):
+            map_size = maps.shape[3:]
+            maps = maps.resized(images_shape[2:])
+        maps = adjust(task.decode(maps))
+        summary = summary or task.summary(maps, request.variance)
+        summary.add(maps)
+        request.on_draws(maps)
+        if request.draws:
+            kept.append(task.each_draw(maps))
+        del maps  # so that one group is gone before the next is computed
+    assert summary is not None
+    return replace(summary.result(), draws=torch.cat(kept) if kept else None), map_size

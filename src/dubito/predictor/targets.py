@@ -1,0 +1,31 @@
+"""Lining a batch's targets up with its prediction."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from dubito.core.batches import Batch
+from dubito.core.errors import DubitoError
+from dubito.core.prediction import Prediction
+from dubito.core.protocols import Task
+
+
+def checked_targets(task: Task, batch: Batch, prediction: Prediction) -> Tensor:
+    """In the form that metrics read. Only those read from files may have another size than the prediction."""
+    targets, expected = (
+        task.targets(batch.labels().to(prediction.total.device), prediction.shape),
+        prediction.total.shape,
+    )
+    resizable = batch.sources is not None and len(prediction.map_size) == 2 and targets.shape[:-2] == expected[:-2]
+    if targets.shape != expected and not resizable:
+        raise DubitoError(
+            f"The targets have shape {tuple(batch.labels().shape)}; for these images, give {tuple(expected)}."
+        )
+    return targets
+
+
+def targets_at_working_size(task: Task, batch: Batch, prediction: Prediction) -> Tensor:
+    targets = checked_targets(task, batch, prediction)
+    if targets.shape == prediction.total.shape:
+        return targets
+    flat = targets.reshape(1, -1, *targets.shape[-2:]).float()
+    return F.interpolate(flat, prediction.map_size, mode="nearest-exact").view(prediction.total.shape).to(targets.dtype)

@@ -1,0 +1,130 @@
+"""Reading a model's inner features during a pass that runs anyway."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, jit, nn
+
+from dubito.core.errors import DubitoError
+from dubito.core.maps import has_aspect
+
+_WIDE = 512
+
+
+@dataclass(frozen=True)
+class Tap:
+    """What goes into or comes out of one call of a module."""
+
+    module: str
+    is_output: bool
+    call: int = 0
+    channel_axis: int = 1
+
+
+class Capture:
+    """After a pass, ``features`` holds a (B, D, *) copy for each of ``taps`` that the pass went by."""
+
+    def __init__(self, taps: Sequence[Tap]) -> None:
+        self.taps = {(tap.module, tap.is_output, tap.call): tap for tap in taps}
+        self.features: dict[Tap, Tensor] = {}
+
+    @contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        self.features = {}
+        with ExitStack() as hooks:
+            calls: Counter[tuple[str, bool]] = Counter()
+            for name in self._module_names(model):
+                module, seen = _submodule(model, name), partial(self._seen, calls, name)
+                # First in line, so that it sees the input before any added dropout does.
+                hooks.enter_context(module.register_forward_pre_hook(seen, prepend=True))
+                hooks.enter_context(module.register_forward_hook(seen))
+            yield
+
+    def _module_names(self, model: nn.Module) -> set[str]:
+        return {tap.module for tap in self.taps.values()}
+
+    def _seen(self, calls: Counter[tuple[str, bool]], name: str, _: nn.Module, args: Any, *output: Any) -> None:
+        value, side = next(iter(output or args), None), (name, bool(output))
+        if isinstance(value, Tensor) and value.is_floating_point() and value.ndim > 1:
+            with torch._C._DisableTorchDispatch():
+                self._keep((*side, calls[side]), value)
+        calls[side] += 1
+
+    def _keep(self, key: tuple[str, bool, int], value: Tensor) -> None:
+        if tap := self.taps.get(key):
+            self.features[tap] = value.movedim(tap.channel_axis, 1).to(torch.float32, copy=True)
+
+
+@dataclass(frozen=True)
+class _Sighting:
+    key: tuple[str, bool, int]
+    shape: torch.Size
+    checksum: float
+
+
+class _Scout(Capture):
+    def __init__(self) -> None:
+        super().__init__([])
+        self.sightings: list[_Sighting] = []
+
+    def _module_names(self, model: nn.Module) -> set[str]:
+        self.sightings = []
+        return {name for name, module in model.named_modules() if not isinstance(module, jit.ScriptModule)}
+
+    def _keep(self, key: tuple[str, bool, int], value: Tensor) -> None:
+        self.sightings.append(_Sighting(key, value.shape, float(value.sum())))
+
+
+def choose_taps(model: nn.Module, head: str, run: Callable[[Capture], object]) -> list[Tap]:
+    """The features that the layer ``head`` reads, then the encoder's two coarsest maps if it has any.
+
+    ``run`` makes one pass without noise, in which dropout changes nothing: the earliest sighting of the head's
+    input is therefore ahead of any dropout.
+    """
+    run(scout := _Scout())
+    seen = scout.sightings
+    read = next((each for each in reversed(seen) if each.key[:2] == (head, False)), None)
+    if read is None:
+        raise DubitoError(f"Cannot read the features that go into {head!r}; call that layer with a plain tensor.")
+    earliest = next(each for each in seen if (each.shape, each.checksum) == (read.shape, read.checksum))
+    last_axis = isinstance(_submodule(model, head), nn.Linear)
+    taps = [Tap(*earliest.key, channel_axis=-1 if last_axis else 1)]
+    levels = _encoder_levels(seen[: seen.index(read)], seen[0].shape)
+    return taps + [Tap(*each.key) for each in levels[:-3:-1] if each.checksum != read.checksum]
+
+
+def _encoder_levels(seen: Sequence[_Sighting], images: torch.Size) -> list[_Sighting]:
+    """For each size that the maps shrink through, the output of the outermost block that works at it."""
+    levels: list[list[_Sighting]] = []
+    for each in seen:
+        size = each.shape[2:]
+        is_map = len(each.shape) == len(images) > 3 and each.shape[0] == images[0] and size.numel() > 1
+        if not (each.key[1] and is_map and has_aspect(size, images[2:])):
+            continue
+        if not levels or size.numel() < levels[-1][0].shape[2:].numel():
+            levels.append([each])
+        elif size == levels[-1][0].shape[2:]:
+            levels[-1].append(each)
+        else:
+            break  # the decoder begins
+    return [_outermost(level) for level in levels]
+
+
+def _outermost(level: Sequence[_Sighting]) -> _Sighting:
+    def rank(each: _Sighting) -> tuple[int, bool, bool]:
+        parent = each.key[0].rpartition(".")[0]
+        return each.key[0].count("."), not level[0].key[0].startswith(parent), each.shape[1] > _WIDE
+
+    return min(reversed(level), key=rank)
+
+
+def _submodule(model: nn.Module, name: str) -> nn.Module:
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        raise DubitoError(f"The model no longer has the module {name!r} that novelty reads; fit again.") from None

@@ -1,0 +1,69 @@
+import nets
+import pytest
+import segmentation_models_pytorch as smp
+import timm
+import torch
+from torch import nn
+from torch.testing import assert_close
+from worlds import blobs, labelled, oracle
+
+import dubito
+from dubito import DubitoError
+from dubito.predictor.fitting import feature_taps
+
+
+@pytest.mark.parametrize(("create", "task"), [(nets.segmenter, "segmentation"), (nets.classifier, "classification")])
+@pytest.mark.parametrize("held_out", [True, False])
+def test_the_threshold_keeps_its_false_alarm_rate(create, task, held_out):
+    predictor = dubito.wrap(create(), task, samples=2)
+    predictor.fit(blobs(400).split(100), blobs(400, 1).split(100) if held_out else None, false_alarm_rate=0.1)
+    familiar, strange = predictor(blobs(1000, 2)), predictor(nets.images(20, 32, 32))
+    assert familiar.novelty.shape == familiar.total.shape and familiar.image_novelty.shape == (1000,)
+    assert familiar.unfamiliar.float().mean() == pytest.approx(0.1, abs=0.05)
+    assert strange.unfamiliar.all()
+
+
+def test_a_strange_patch_is_found_where_it_is():
+    predictor, image = dubito.wrap(nets.segmenter(), "segmentation").fit([blobs(50)]), blobs(1, 1)
+    image[:, 0, 8:16, 20:28] += 2
+    out = predictor(image)
+    assert out.novelty[0, 10:14, 22:26].min() > out.novelty[0, 20:].max()
+    assert out.novelty.equal(predictor(image, seed=5).novelty)
+
+
+@pytest.mark.parametrize(
+    ("create", "expected"),
+    [
+        (lambda: timm.create_model("resnet10t", drop_rate=0.2), ["global_pool.flatten", "layer4", "layer3"]),
+        (lambda: smp.FPN("resnet18", encoder_weights=None), ["decoder.merge", "encoder.layer4", "encoder.layer3"]),
+        (lambda: timm.create_model("test_vit", img_size=128), ["fc_norm", "patch_embed.proj"]),
+    ],
+)
+def test_features_come_from_before_the_dropout_and_from_the_encoder(create, expected):
+    assert [tap.module for tap in feature_taps(dubito.wrap(create()), nets.images(2, 128, 128))] == expected
+
+
+def test_vectors_volumes_and_padded_images():
+    volumes = nn.Sequential(nn.Conv3d(1, 8, 3, 2, 1), nn.ReLU(), nn.Conv3d(8, 3, 1))
+    cases = [
+        (nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 2)), "regression", torch.randn(20, 3)),
+        (volumes, "segmentation", torch.randn(3, 1, 8, 8, 6)),
+        (smp.FPN("resnet18", encoder_weights=None), "segmentation", nets.images(3, 50, 75)),
+    ]
+    for model, task, inputs in cases:
+        predictor = dubito.wrap(model, task, samples=2).fit([inputs])
+        out = predictor(inputs)
+        assert out.novelty.shape == out.total.shape and out.novelty.isfinite().all()
+        assert_close(out.image_novelty[:1], predictor(inputs[:1]).image_novelty, rtol=1e-2, atol=1e-3)
+
+
+def test_fit_lowers_a_guessed_rate_that_does_harm():
+    predictor = dubito.wrap(oracle(), "classification").fit(labelled(200), labelled(4000, seed=1, batch=1000))
+    assert predictor.posterior.rate < 0.1 and "fit chose rate" in predictor.explain()
+    assert dubito.wrap(oracle(), "classification", rate=0.3).fit(labelled(200)).posterior.rate == 0.3
+
+
+@pytest.mark.parametrize(("loader", "message"), [([], "no batches"), ([blobs(1)], "one image"), (blobs(4), "list of")])
+def test_bad_loaders(loader, message):
+    with pytest.raises(DubitoError, match=message):
+        dubito.wrap(nets.segmenter(), "segmentation").fit(loader)

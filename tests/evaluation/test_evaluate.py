@@ -1,0 +1,95 @@
+import shutil
+
+import nets
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics as sklearn
+from worlds import labelled, noisy_line, oracle
+
+import dubito
+from dubito import DubitoError
+
+
+def test_it_equals_scikit_learn_whatever_the_batching():
+    predictor, images = dubito.wrap(nets.segmenter(), "segmentation", samples=4), 3 * nets.images(6)
+    targets = torch.randint(4, (6, 20, 24), generator=torch.Generator().manual_seed(0))
+    targets[0] = targets[:, :3] = 255
+    found = dubito.evaluate(predictor, zip(images.split(4), targets[:, None].byte().split(4), strict=True))
+    out, known = predictor(images), targets != 255
+    truth, labels = targets[known], out.labels[known]
+    expected = {
+        "accuracy": sklearn.accuracy_score(truth, labels),
+        "miou": sklearn.jaccard_score(truth, labels, average="macro"),
+        "nll": sklearn.log_loss(truth, out.probs.movedim(1, -1)[known].numpy()),
+        "auroc_total": sklearn.roc_auc_score(truth != labels, out.total[known]),
+    }
+    assert {key: found[key] for key in expected} == pytest.approx(expected, abs=5e-4)
+
+
+def test_class_255_is_a_class_where_there_are_more():
+    logits = torch.eye(300)[[255, 7]]
+    metrics = dubito.evaluate(dubito.wrap(oracle(300), "classification", "none"), [(logits, [255, 8])])
+    assert metrics["accuracy"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [
+        (torch.full((2, 20, 24), 11), "id 11"),
+        (torch.zeros(2, 10, 12), r"shape \(2, 10, 12\)"),
+        (torch.full((2, 20, 24), 0.5), "fractions"),
+        (torch.full((2, 20, 24), 255), "Every target is ignored"),
+        (None, "no targets"),
+    ],
+)
+def test_bad_targets(targets, message):
+    with pytest.raises(DubitoError, match=message):
+        dubito.evaluate(dubito.wrap(nets.segmenter(), "segmentation", samples=2), [(nets.images(), targets)])
+
+
+@pytest.mark.parametrize(
+    ("scale", "options", "calibrated", "headline"),
+    [
+        (1, {"method": "none"}, False, "Uncertainty did not help here"),
+        (1, {"rate": 0.6}, False, "the plain model did better"),
+        (4, {"method": "none"}, True, "Uncertainty helped."),
+    ],
+)
+def test_the_verdict_is_honest(tmp_path, scale, options, calibrated, headline):
+    predictor = dubito.wrap(oracle(scale=scale), "classification", **options)
+    if calibrated:
+        predictor.calibrate(labelled(1000, seed=1, batch=500))
+    result = dubito.evaluate(predictor, labelled(2000, batch=500), report=tmp_path / "report.html")
+    assert headline in (tmp_path / "report.html").read_text()
+    assert result["plain"]["accuracy"] == pytest.approx(result["accuracy"], abs=0.05)
+
+
+def test_a_regression_report(tmp_path):
+    predictor = dubito.wrap(oracle(2), "regression", "none", outputs="mean_log_var")
+    data = noisy_line(1000, lambda std: 3 * std)
+    result = dubito.evaluate(predictor.calibrate(data), data, report=tmp_path / "report.html")
+    assert result["rmse"] == pytest.approx(np.sqrt(sklearn.mean_squared_error(data[0][1], data[0][0][:, 0])))
+    assert "Uncertainty helped." in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_the_report_in_a_browser(tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    hostile = "<script>document.title = 'run'</script> $x^$"
+    predictor = dubito.wrap(nets.segmenter(), "segmentation", samples=4, class_names=[hostile] * 4)
+    batch = dubito.Batch(9 * nets.images(), nets.images()[:, 0].gt(0).long(), sources=[hostile, "b.png"])
+    dubito.evaluate(predictor, [batch], report=tmp_path / "report.html")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.set_viewport_size({"width": 390, "height": 700})
+        page.goto((tmp_path / "report.html").as_uri())
+        assert page.title() == "dubito: Can you trust it?" and hostile in page.inner_text("body")
+        assert page.locator("#verdict").bounding_box()["y"] < 200
+        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+        assert len(widths) >= 10 and all(widths)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        assert [url for url in requests if not url.startswith("data:")] == [page.url]
