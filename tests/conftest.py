@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,3 +14,11 @@ def real_data():
     if not os.environ.get("DUBITO_DATA"):
         pytest.skip("DUBITO_DATA is not set")
     return Path(os.environ["DUBITO_DATA"])
+
+
+@pytest.fixture
+def quick_fits(monkeypatch):
+    from dubito.calibration import opinion, risk
+
+    for module in (opinion, risk):
+        monkeypatch.setattr(module, "SCHEDULE", replace(module.SCHEDULE, steps=20))

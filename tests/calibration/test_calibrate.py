@@ -14,23 +14,18 @@ from dubito.calibration.conformal import Misses
 from dubito.core.reservoir import Reservoir
 
 
-@pytest.fixture
-def quick_risk(monkeypatch):
-    monkeypatch.setattr("dubito.calibration.risk._STEPS", 1)
-
-
 def exact(task="classification", scale=1.0):
     return dubito.wrap(oracle(scale=scale, dense=task == "segmentation"), task, "none")
 
 
 @pytest.mark.parametrize("scale", [0.5, 1, 3])
-def test_scaled_logits_give_that_temperature(scale, quick_risk):
+def test_scaled_logits_give_that_temperature(scale, quick_fits):
     assert exact(scale=scale).calibrate(labelled(5000)).calibration.temperature == pytest.approx(scale, rel=0.05)
     dense = exact("segmentation", scale).calibrate(labelled(12, (30, 30)))
     assert dense.calibration.temperature == pytest.approx(scale, rel=0.05)
 
 
-def test_the_temperature_acts_inside_each_draw(quick_risk):
+def test_the_temperature_acts_inside_each_draw(quick_fits):
     predictor, data = dubito.wrap(oracle(scale=3), "classification", samples=8), labelled(500)
     before = predictor(data[0][0], draws=True).draws
     out = predictor.calibrate(iter(data))(data[0][0])
@@ -41,13 +36,13 @@ def test_the_temperature_acts_inside_each_draw(quick_risk):
     assert predictor.calibrate(data).calibration.temperature == first
 
 
-def test_a_set_without_errors_does_not_make_it_certain(quick_risk):
+def test_a_set_without_errors_does_not_make_it_certain(quick_fits):
     logits = labelled(20)[0][0]
     out = exact().calibrate([(logits, logits.argmax(1))])(logits)
     assert 0.8 < out.confidence.mean() < 0.99
 
 
-def test_sets_cover_over_repeated_splits(quick_risk):
+def test_sets_cover_over_repeated_splits(quick_fits):
     images, targets = map(torch.cat, zip(*labelled(3000, seed=99), strict=True))
     covered = [
         exact(scale=2)
@@ -60,7 +55,7 @@ def test_sets_cover_over_repeated_splits(quick_risk):
     assert np.mean(covered) == pytest.approx(0.9, abs=3 * 0.03 / 40**0.5)
 
 
-def test_masks_and_pixel_sets_control_their_risk(quick_risk):
+def test_masks_and_pixel_sets_control_their_risk(quick_fits):
     ((images, targets),) = labelled(200, (12, 12), seed=99, batch=200)
     found = []
     for seed in range(10):
@@ -79,7 +74,7 @@ def test_one_score_a_unit_is_the_split_conformal_quantile(seed, count, coverage)
     assert limit is None if rank > count else 0 <= limit - scores.sort().values[rank - 1] < 0.005
 
 
-def test_too_few_images_or_clips_are_refused(quick_risk):
+def test_too_few_images_or_clips_are_refused(quick_fits):
     with pytest.raises(DubitoError, match="at least 9 independent images or clips, and there are 8"):
         exact("segmentation").calibrate(labelled(8, (40, 40)), coverage=0.9)
     clips = [dubito.Batch(*batch, clips=[number] * 50) for number, batch in enumerate(labelled(150))]
@@ -123,7 +118,7 @@ def test_risk_from_a_few_images_is_no_worse_than_the_softmax():
     assert metrics["auroc_risk"] > metrics["auroc_total"] - 0.01
 
 
-def test_ignored_pixels_touch_nothing(quick_risk):
+def test_ignored_pixels_touch_nothing(quick_fits):
     ((images, targets),) = labelled(10, (8, 8))
     targets[:, :4] = targets[0] = 255
     other = images.clone()
@@ -135,7 +130,7 @@ def test_ignored_pixels_touch_nothing(quick_risk):
 
 
 @pytest.mark.parametrize("task", ["segmentation", "regression"])
-def test_all_that_is_learned_is_saved(task, tmp_path, quick_risk):
+def test_all_that_is_learned_is_saved(task, tmp_path, quick_fits):
     images = nets.images(12)
     targets = images[:, 0].gt(0).long() if task == "segmentation" else images[:, :1].expand(-1, 4, -1, -1)
     predictor = dubito.wrap(nets.segmenter(), task, samples=4).fit([images]).calibrate([(images, targets)])

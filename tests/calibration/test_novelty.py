@@ -11,6 +11,8 @@ import dubito
 from dubito import DubitoError
 from dubito.predictor.fitting import feature_taps
 
+pytestmark = pytest.mark.usefixtures("quick_fits")
+
 
 @pytest.mark.parametrize(("create", "task"), [(nets.segmenter, "segmentation"), (nets.classifier, "classification")])
 @pytest.mark.parametrize("held_out", [True, False])
@@ -55,6 +57,16 @@ def test_vectors_volumes_and_padded_images():
         out = predictor(inputs)
         assert out.novelty.shape == out.total.shape and out.novelty.isfinite().all()
         assert_close(out.image_novelty[:1], predictor(inputs[:1]).image_novelty, rtol=1e-2, atol=1e-3)
+
+
+def test_the_second_opinion_learns_the_labels_not_the_decoder():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, 2, 1), nn.Upsample(scale_factor=4), nn.Conv2d(8, 2, 1)]
+    images = blobs(40, size=64)
+    labels = images[:, 0].gt(0).long()
+    predictor = dubito.wrap(nn.Sequential(*layers), "segmentation", "none").fit([(images, labels)])
+    assert (predictor(images).clues[:, :2].argmax(1) == labels[:, 2::4, 2::4]).float().mean() > 0.9
+    assert dubito.evaluate(predictor.calibrate([(images, labels)]), [(images, labels)])["auroc_risk"] > 0.9
 
 
 def test_fit_lowers_a_guessed_rate_that_does_harm():

@@ -48,8 +48,7 @@ def save(path, pixels):
 
 
 @pytest.fixture(autouse=True)
-def data(run, monkeypatch):
-    monkeypatch.setattr("dubito.calibration.risk._STEPS", 20)
+def data(run, quick_fits):
     Path("colours.py").write_text(SOURCE)
     for seed in range(24):
         mask = scene(seed).argmax(2).astype(np.uint8)

@@ -1,7 +1,7 @@
 """The novelty score: feature density at a few depths of the network, in units of its alarm threshold."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dubito.calibration.density import Density
 from dubito.core.errors import DubitoError
-from dubito.core.maps import Maps, has_aspect
+from dubito.core.maps import has_aspect, resized
 from dubito.core.prediction import Prediction
 from dubito.core.reservoir import Reservoir
 from dubito.core.seeds import generator
@@ -27,16 +27,17 @@ _FOLDS = 5
 
 @dataclass(frozen=True)
 class Novelty:
-    """``densities`` are scaled so that their mean is 1 at the threshold, which ``false_alarm_rate`` of
-    familiar images pass."""
+    """One density for each tap, scaled so that ``false_alarm_rate`` of familiar images have a mean above 1."""
 
-    densities: Mapping[Tap, Density]
+    taps: Sequence[Tap]
+    densities: Sequence[Density]
     false_alarm_rate: float
 
     def added_to(self, prediction: Prediction, features: Features) -> Prediction:
-        if not features:
+        pairs = zip(self.taps, self.densities, strict=True)
+        maps = [density.distances(_cells(features[tap])) for tap, density in pairs if tap in features]
+        if not maps:
             raise DubitoError("This input went past none of the layers that novelty reads; fit on inputs like it.")
-        maps = [self.densities[tap].distances(_cells(values)) for tap, values in features.items()]
         for_images = torch.stack([each.reshape(len(each), -1).mean(1) for each in maps]).mean(0)
         shape, spatial = prediction.total.shape, prediction.map_size
         on_grid = [
@@ -46,13 +47,8 @@ class Novelty:
         ]
         if on_grid:
             finest = max(each.shape[2:] for each in on_grid)
-            mean = torch.stack([Maps(each[None]).resized(finest).whole() for each in on_grid]).mean(0)
-            novelty = (
-                Maps(mean)
-                .resized(spatial)
-                .whole()[0]
-                .view(len(for_images), *[1] * (len(shape) - len(spatial) - 1), *spatial)
-            )
+            novelty = resized(torch.stack([resized(each, finest) for each in on_grid]).mean(0), spatial)
+            novelty = novelty if len(shape) == novelty.ndim else novelty[:, 0]
         else:
             novelty = for_images.view(-1, *[1] * (len(shape) - 1))
         return replace(prediction, novelty=novelty.expand(shape).contiguous(), image_novelty=for_images)
@@ -86,11 +82,9 @@ def fit_novelty(train: Iterable[Features], held_out: Iterable[Features] | None, 
     # The rank that a new familiar image passes with the stated chance. A small set can only promise a larger one.
     rank = min(len(scores), math.ceil(round((len(scores) + 1) * (1 - false_alarm_rate), 9)))
     scales = (typical * scores.kthvalue(max(rank, 1)).values.clamp(min=1e-6)).rsqrt()
-    scaled = {
-        tap: Density(density.whitening * scale, density.centres * scale)
-        for (tap, density), scale in zip(densities.items(), scales, strict=True)
-    }
-    return Novelty(scaled, max(false_alarm_rate, 1 / (len(scores) + 1)))
+    pairs = zip(densities.values(), scales, strict=True)
+    scaled = [Density(density.whitening * scale, density.centres * scale) for density, scale in pairs]
+    return Novelty(list(densities), scaled, max(false_alarm_rate, 1 / (len(scores) + 1)))
 
 
 def _sample(stream: Iterable[Features], rng: np.random.Generator) -> dict[Tap, Tensor]:

@@ -4,47 +4,40 @@ Its log odds are a line in those of the softmax's own doubt. A small network set
 for each 4x4 cell of pixels, which keeps edges sharp at a sixteenth of the cost.
 """
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dubito.core.maps import Maps
+from dubito.calibration.network import Schedule, SmallNetwork, fit_network
+from dubito.core.errors import DubitoError
+from dubito.core.maps import resized
 from dubito.core.prediction import ClassPrediction
 from dubito.core.reservoir import Reservoir, at_pixels, pick_pixels
 from dubito.core.seeds import generator
 
-_CELL, _NEIGHBOURHOODS = 4, (2, 4, 16)
-_MOST_CLASSES = 32
+CELL = 4
+SCHEDULE = Schedule(hidden=16, steps=500, batch_size=4096, learning_rate=0.02)
+_NEIGHBOURHOODS = (2, 4, 16)  # in cells
+_MOST_CLASSES = 32  # past this, which class it is would be learned from too few errors
 _PIXELS_AN_IMAGE, _PIXELS_KEPT = 4096, 300_000
-_HIDDEN, _STEPS, _BATCH = 16, 600, 4096
-_DECAY = 3e-4
+_DECAY = 1.5e-3
 
 
 @dataclass(frozen=True)
 class RiskModel:
-    """Two layers over standardised signals. ``uses_novelty`` says whether the last signal is that score."""
+    """It uses the novelty and the clues only if ``fit`` had provided them when it was learned."""
 
-    hidden_weight: Tensor
-    hidden_bias: Tensor
-    weight: Tensor
-    bias: Tensor
+    network: SmallNetwork
     uses_novelty: bool
+    uses_clues: bool
 
     def __call__(self, prediction: ClassPrediction) -> Tensor:
-        line = self.line(_signals(prediction, self.uses_novelty).movedim(1, -1)).movedim(-1, 1)
-        offset, slope = Maps(line.contiguous()[None]).resized(prediction.shape[2:]).whole()[0].unbind(1)
-        return torch.addcmul(offset, slope, _doubt(prediction.confidence)).sigmoid_()
-
-    def line(self, signals: Tensor) -> Tensor:
-        """(..., 2) offsets and slopes for (..., D) signals."""
-        first, first_bias, second, bias = (
-            each.to(signals) for each in (self.hidden_weight, self.hidden_bias, self.weight, self.bias)
-        )
-        return F.linear(F.linear(signals, first, first_bias).tanh(), second, bias)
+        signals = _signals(prediction, self.uses_novelty, self.uses_clues)
+        line = resized(self.network(signals.movedim(1, -1)).movedim(-1, 1).contiguous(), prediction.shape[2:])
+        return _log_odds(line, _doubt(prediction.confidence)).sigmoid_()
 
 
 class RiskSamples:
@@ -53,71 +46,80 @@ class RiskSamples:
     def __init__(self) -> None:
         self._rng = generator(0)
         self._reservoir = Reservoir(_PIXELS_KEPT, self._rng)
-        self._uses_novelty = False
-        self._images = 0
+        self._uses: tuple[bool, bool] | None = None
 
     def add(self, prediction: ClassPrediction, wrong: Tensor, labelled: Tensor) -> None:
-        self._uses_novelty = prediction.novelty is not None
-        self._images += len(wrong)
-        picked = pick_pixels(labelled, _PIXELS_AN_IMAGE, self._rng)
-        signals = _signals(prediction, self._uses_novelty)
+        self._uses = self._uses or (prediction.novelty is not None, prediction.clues is not None)
+        signals, (images, pixels) = (
+            _signals(prediction, *self._uses),
+            pick_pixels(labelled, _PIXELS_AN_IMAGE, self._rng),
+        )
         cells = torch.arange(signals.shape[2:].numel(), device=wrong.device).view(1, 1, *signals.shape[2:])
         if signals.ndim > 2:
             cells = F.interpolate(cells.double(), wrong.shape[1:], mode="nearest-exact").long()
-        doubt, is_wrong = (at_pixels(each[:, None], picked)[:, 0] for each in (_doubt(prediction.confidence), wrong))
-        self._reservoir.add(
-            at_pixels(signals, (picked[0], cells.flatten()[picked[1]])).float(), doubt.float(), is_wrong.float()
-        )
+        outcomes = at_pixels(torch.stack([_doubt(prediction.confidence), wrong], 1), (images, pixels))
+        self._reservoir.add(at_pixels(signals, (images, cells.flatten()[pixels])).float(), *outcomes.float().unbind(1))
 
-    @torch.enable_grad()
     def fit(self) -> RiskModel:
+        assert self._uses is not None
         signals, doubt, wrong = self._reservoir.columns()
-        mean, std = signals.mean(0), signals.std(0, correction=0).clamp(min=0.25)
-        signals = (signals - mean) / std
-        start = self._rng.standard_normal((_HIDDEN, signals.shape[1])) / math.sqrt(signals.shape[1])
-        # It starts as the softmax's own estimate, and a prior holds it there unless there are errors to learn from.
-        identity = torch.tensor([0.0, 1.0])
-        tensors = [torch.from_numpy(start).float(), torch.zeros(_HIDDEN), torch.zeros(2, _HIDDEN), identity.clone()]
-        first, first_bias, second, bias = (each.requires_grad_() for each in tensors)
-        model = RiskModel(first, first_bias, second, bias, self._uses_novelty)
-        optimizer = torch.optim.Adam(tensors, 0.02)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
-        for _ in range(_STEPS):
-            rows = self._rng.integers(len(wrong), size=_BATCH) if len(wrong) > _BATCH else np.arange(len(wrong))
-            offset, slope = model.line(signals[rows]).unbind(1)
-            loss = F.binary_cross_entropy_with_logits(offset + slope * doubt[rows], wrong[rows])
-            loss = loss + (_DECAY + 5 / len(wrong)) * (first.square().sum() + second.square().sum())
-            optimizer.zero_grad()
-            (loss + (bias - identity).square().sum() / len(wrong)).backward()
-            optimizer.step()
-            schedule.step()
-        first, first_bias, second, bias = (each.detach() for each in tensors)
-        return replace(
-            model, hidden_weight=first / std, hidden_bias=first_bias - first @ (mean / std), weight=second, bias=bias
-        )
+
+        def loss(network: SmallNetwork, batch: Tensor, picks: np.ndarray) -> Tensor:
+            # The prior holds it at the softmax's own estimate unless there are enough errors to learn from.
+            prior = (_DECAY + 5 / len(wrong)) * network.squared_weights() + network.bias.square().sum() / len(wrong)
+            return F.binary_cross_entropy_with_logits(_log_odds(network(batch), doubt[picks]), wrong[picks]) + prior
+
+        return RiskModel(fit_network(signals, 2, loss, SCHEDULE, self._rng), *self._uses)
+
+
+def _log_odds(line: Tensor, doubt: Tensor) -> Tensor:
+    return torch.addcmul(line[:, 0] + doubt, line[:, 1], doubt)
 
 
 def _doubt(confidence: Tensor) -> Tensor:
-    """The log odds of an error, by the softmax alone."""
+    """The log odds of an error, by a probability alone."""
     return confidence.logit(1e-6).neg_()
 
 
-def _signals(prediction: ClassPrediction, uses_novelty: bool) -> Tensor:
-    """(B, D, *) for each cell: the uncertainties, the margin, the class, the neighbourhood and the novelty."""
-    probs = _pooled(prediction.probs, _CELL)
-    entropies = _pooled(torch.stack([prediction.total, prediction.epistemic], 1), _CELL)
+def _signals(prediction: ClassPrediction, uses_novelty: bool, uses_clues: bool) -> Tensor:
+    """(B, D, *) for each cell."""
+    if (uses_novelty and prediction.novelty is None) or (uses_clues and prediction.clues is None):
+        raise DubitoError("The risk was learned with features that this call did not give; calibrate again.")
+    probs = _pooled(prediction.probs, CELL)
+    scores = [prediction.total, prediction.epistemic, *([prediction.novelty] if uses_novelty else [])]
+    doubts = _pooled(torch.stack(scores, 1), CELL)  # type: ignore[arg-type]
     best, labels = probs.max(1, keepdim=True)
-    runner_up = probs.scatter(1, labels, 0).amax(1, keepdim=True)
-    signals = [_log(entropies), _doubt(best), best - runner_up]
+    signals = [_log(doubts), _doubt(best), best - probs.scatter(1, labels, 0).amax(1, keepdim=True)]
     if probs.shape[1] <= _MOST_CLASSES:
         signals.append(probs.sqrt())
-    for side in _NEIGHBOURHOODS if probs.ndim > 2 else ():
-        around = Maps(_pooled(torch.cat([probs, entropies], 1), side)[None]).resized(probs.shape[2:]).whole()[0]
-        signals += [_doubt(around.gather(1, labels)), _log(around[:, -2:])]
-    if uses_novelty:
-        assert prediction.novelty is not None
-        signals.append(_log(_pooled(prediction.novelty[:, None], _CELL)))
-    return torch.cat(signals, 1)
+    if probs.ndim > 2:
+        signals += _neighbourhood(probs, doubts, labels) + _whole_image(probs, doubts, labels)
+    if uses_clues and prediction.clues is not None:
+        opinion, strength = prediction.clues[:, :-1], prediction.clues[:, -1:]
+        agreement, entropy = opinion.gather(1, labels), -(opinion * _log(opinion)).sum(1, keepdim=True)
+        signals += [_doubt(agreement), _doubt((agreement + best) / 2), _log(entropy.abs_()), strength]
+    return torch.cat([signal.expand(-1, -1, *probs.shape[2:]) for signal in signals], 1)
+
+
+def _neighbourhood(probs: Tensor, doubts: Tensor, labels: Tensor) -> list[Tensor]:
+    """How well the surroundings agree and how unsure they are, and in the widest, what they are."""
+    signals, classes, around = [], probs.shape[1], torch.cat([probs, doubts[:, :2]], 1)
+    for side in _NEIGHBOURHOODS:
+        smooth = resized(_pooled(around, side), probs.shape[2:])
+        signals += [_doubt(smooth.gather(1, labels)), _log(smooth[:, classes:])]
+    return [*signals, smooth[:, :classes].sqrt()] if classes <= _MOST_CLASSES else signals
+
+
+def _whole_image(probs: Tensor, doubts: Tensor, labels: Tensor) -> list[Tensor]:
+    """How unsure the image is, how unsure and how large the cell's class is in it, and the cell's height."""
+    flat, spatial = labels.flatten(1), tuple(range(2, probs.ndim))
+    areas, entropies = (
+        probs.new_zeros(probs.shape[:2]).scatter_add_(1, flat, each.flatten(1) / flat.shape[1])
+        for each in (torch.ones_like(doubts[:, 0]), doubts[:, 0])
+    )
+    of_class = [_log(each).gather(1, flat).view_as(labels) for each in (areas, entropies / (areas + 1e-6))]
+    height = torch.linspace(-1, 1, probs.shape[2]).to(probs).view(1, 1, -1, *[1] * (probs.ndim - 3))
+    return [_log(doubts.mean(spatial, keepdim=True)), *of_class, height.expand_as(labels)]
 
 
 def _pooled(maps: Tensor, side: int) -> Tensor:

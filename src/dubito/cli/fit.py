@@ -48,7 +48,7 @@ def fit(
     predictor = options.load(model)
     train, val = _splits(predictor, data, split, val_split, depth_scale, bool(unlabelled)) if data else (None, None)
     if val:
-        predictor.calibration = None
+        predictor = predictor.unfitted()
     with progress_bar("Learning novelty") as advance:
         batches = SplitLoader(train, predictor.prepare, advance) if train else _prepared(predictor, unlabelled, advance)
         # Frames of a clip are too alike to set a threshold for other clips.

@@ -107,6 +107,11 @@ class Maps:
                 yield (slice(image, image + 1), slice(None), rows, columns), tile.permute(1, 2, 3, 0, 4)
 
 
+def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """(B, K, *) maps at ``size``, by linear interpolation."""
+    return maps if maps.shape[2:] == tuple(size) else Resize(tuple(size), _LINEAR_MODES[len(size)])(maps)
+
+
 def cropped(maps: Tensor, size: Sequence[int]) -> Tensor:
     """The corner of the last axes that was there before padding."""
     for axis, length in enumerate(size, -len(size)):

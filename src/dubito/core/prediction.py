@@ -1,15 +1,15 @@
 """What a predictor returns."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
+from dubito.core.maps import resized
 from dubito.core.top_class import top_class
 
 
@@ -23,6 +23,7 @@ class Prediction:
         risk: After ``calibrate``, for classes: the probability that the predicted class is wrong.
         novelty: After ``fit``: how unlike the training images the features are.
         image_novelty: (B,) novelty of each whole image. Above 1, it counts as unfamiliar.
+        clues: What the features say of each cell of pixels, for ``risk`` to read.
         draws: (S, B, C, *) probabilities or means of every draw, if they were asked for.
     """
 
@@ -31,6 +32,7 @@ class Prediction:
     risk: Tensor | None = None
     novelty: Tensor | None = None
     image_novelty: Tensor | None = None
+    clues: Tensor | None = field(default=None, repr=False)
     draws: Tensor | None = None
 
     @cached_property
@@ -60,9 +62,10 @@ class Prediction:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """This prediction with ``change`` applied to each tensor, ``image_novelty`` aside."""
-        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "image_novelty"}
-        return replace(self, **{name: change(value) for name, value in values.items() if isinstance(value, Tensor)})
+        """This prediction with ``change`` applied to each tensor but ``image_novelty``, and with no clues."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)} | {"image_novelty": None, "clues": None}
+        changed: dict[str, Any] = {name: change(value) for name, value in values.items() if isinstance(value, Tensor)}
+        return replace(self, clues=None, **changed)
 
     def resized(self, size: Sequence[int]) -> Self:
         """This prediction with its 2-D maps at (H, W) ``size``."""
@@ -166,10 +169,7 @@ def surprise(probs: Tensor) -> Tensor:
 
 def resize_maps(maps: Tensor, size: Sequence[int]) -> Tensor:
     """Bilinear resizing of the last two axes. Being linear, it keeps total = aleatoric + epistemic."""
-    if maps.shape[-2:] == tuple(size):
-        return maps
-    flat = F.interpolate(maps.reshape(1, -1, *maps.shape[-2:]), tuple(size), mode="bilinear")
-    return flat.reshape(*maps.shape[:-2], *size)
+    return resized(maps.reshape(1, -1, *maps.shape[-2:]), size).reshape(*maps.shape[:-2], *size)
 
 
 def _calibrated(limit: float | None) -> float:

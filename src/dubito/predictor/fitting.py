@@ -12,12 +12,13 @@ from torch import Tensor
 from dubito.calibration.classes import ClassCalibration
 from dubito.calibration.conformal import units_needed
 from dubito.calibration.novelty import Features, fit_novelty
+from dubito.calibration.opinion import OpinionSamples
 from dubito.calibration.regression import RegressionCalibration
 from dubito.core.batches import Batch, batches_of, repeatable
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
 from dubito.core.maps import Maps, cropped
-from dubito.core.prediction import Prediction
+from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.protocols import Task
 from dubito.core.reservoir import Reservoir, at_pixels, pick_pixels
 from dubito.core.seeds import generator
@@ -47,7 +48,11 @@ def fit(predictor: "Predictor", train: Iterable[Any], val: Iterable[Any] | None,
     chosen, notes = _choose_posterior(predictor, opening if val is None else _opening(batches_of(val)))
     taps = feature_taps(chosen, opening[0].images[:2])
     held_out = None if val is None else _features(chosen, batches_of(val), taps)
-    novelty = fit_novelty(_features(chosen, chain(opening, train), taps), held_out, false_alarm_rate)
+    opinions = OpinionSamples(taps)
+    novelty = fit_novelty(_features(chosen, chain(opening, train), taps, opinions), held_out, false_alarm_rate)
+    # A risk that is already learned goes on reading the second opinion that it was learned with.
+    if not (predictor.calibration and predictor.second_opinion):
+        predictor.second_opinion = opinions.fit()
     predictor.posterior, predictor.novelty, predictor.notes = chosen.posterior, novelty, notes
 
 
@@ -68,7 +73,7 @@ def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None
 
 def feature_taps(predictor: "Predictor", images: Tensor) -> list[Tap]:
     """Where to read this model's features."""
-    at_head = predictor.variant(posterior=Dropout(where="head"), samples=1, calibration=None, novelty=None)
+    at_head = predictor.unfitted().variant(posterior=Dropout(where="head"), samples=1)
     at_head(images)
     (head,) = at_head.placed.where  # type: ignore[attr-defined]
     return choose_taps(predictor.model, head, lambda scout: predictor.plain().run(images, Request(capture=scout)))
@@ -82,7 +87,7 @@ def _labelled(predictor: "Predictor", batch: Batch) -> tuple[Prediction, Batch]:
 def _sample_draws(predictor: "Predictor", batches: Iterable[Batch]) -> tuple[Tensor, Tensor]:
     """(N, S, K) decoded draws and (N, C) targets, at an even sample of the labelled pixels."""
     rng, reservoir = generator(0), None
-    bare = predictor.variant(calibration=None, novelty=None)
+    bare = predictor.unfitted()
     for batch in batches:
         draws, targets = _sample_batch(bare, batch, rng)
         known = targets.isfinite().any(1) if targets.is_floating_point() else targets[:, 0] != IGNORE
@@ -126,7 +131,7 @@ def _opening(batches: Iterator[Batch]) -> list[Batch]:
 
 
 def _choose_posterior(predictor: "Predictor", batches: list[Batch]) -> tuple["Predictor", list[str]]:
-    current = predictor.variant(calibration=None, novelty=None)
+    current = predictor.unfitted()
     current(batches[0].images[:2], samples=1)
     alternatives = predictor.posterior.alternatives(current.placed)
     # A calibration holds only for the noise that it was learned with.
@@ -146,7 +151,13 @@ def _choose_posterior(predictor: "Predictor", batches: list[Batch]) -> tuple["Pr
     return candidates[best], [note]
 
 
-def _features(predictor: "Predictor", batches: Iterable[Batch], taps: list[Tap]) -> Iterator[Features]:
+def _features(
+    predictor: "Predictor", batches: Iterable[Batch], taps: list[Tap], opinions: OpinionSamples | None = None
+) -> Iterator[Features]:
     for seed, batch in enumerate(batches):
-        predictor.run(batch.images, Request(seed, samples=1, capture=(capture := Capture(taps))))
+        prediction = predictor.run(batch.images, Request(seed, samples=1, capture=(capture := Capture(taps))))
+        if opinions and isinstance(prediction, ClassPrediction) and prediction.map_size:
+            known = batch.targets is not None
+            labels = targets_at_working_size(predictor.task, batch, prediction) if known else prediction.labels
+            opinions.add(capture, labels, prediction.shape[1])
         yield capture.features

@@ -1,17 +1,33 @@
 """What ``fit`` and ``calibrate`` learned, as JSON settings and named tensors."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from torch import Tensor
 
+from dubito.calibration.classes import ClassCalibration
 from dubito.calibration.density import Density
+from dubito.calibration.network import SmallNetwork
 from dubito.calibration.novelty import Novelty
+from dubito.calibration.opinion import SecondOpinion
+from dubito.calibration.regression import RegressionCalibration
 from dubito.calibration.risk import RiskModel
-from dubito.predictor.fitting import calibration_type
 from dubito.predictor.predictor import Predictor
 from dubito.runners.taps import Tap
+
+PARTS = ("novelty", "second_opinion", "calibration")
+# These names, and the field names of these classes, are part of the saved format.
+_KINDS: dict[str, type] = {
+    "class_calibration": ClassCalibration,
+    "density": Density,
+    "network": SmallNetwork,
+    "novelty": Novelty,
+    "regression_calibration": RegressionCalibration,
+    "risk": RiskModel,
+    "second_opinion": SecondOpinion,
+    "tap": Tap,
+}
 
 
 def flattened(predictor: Predictor) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -22,31 +38,21 @@ def flattened(predictor: Predictor) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if isinstance(value, Tensor):
             tensors[name] = value
             return {"tensor": name}
-        if isinstance(value, dict):
-            return {key: flatten(part, f"{name}.{key}") for key, part in value.items()}
+        if is_dataclass(value):
+            kind = next(kind for kind, each in _KINDS.items() if type(value) is each)
+            return {"kind": kind} | {f.name: flatten(getattr(value, f.name), f"{name}.{f.name}") for f in fields(value)}
         if isinstance(value, (list, tuple)):
             return [flatten(part, f"{name}.{index}") for index, part in enumerate(value)]
         return value
 
-    calibration, novelty = predictor.calibration, predictor.novelty
-    parts = {
-        "calibration": calibration and asdict(calibration),
-        "novelty": novelty
-        and {
-            "false_alarm_rate": novelty.false_alarm_rate,
-            "densities": [{"tap": asdict(tap), "density": asdict(each)} for tap, each in novelty.densities.items()],
-        },
-    }
-    return {name: flatten(part, name) for name, part in parts.items()}, tensors
+    return {part: flatten(getattr(predictor, part), part) for part in PARTS}, tensors
 
 
-def restore_learned(predictor: Predictor, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    def filled(options: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: tensors[each["tensor"]] if isinstance(each, dict) else each for name, each in options.items()}
-
-    if novelty := settings["novelty"]:
-        densities = {Tap(**each["tap"]): Density(**filled(each["density"])) for each in novelty["densities"]}
-        predictor.novelty = Novelty(densities, novelty["false_alarm_rate"])
-    if calibration := settings["calibration"]:
-        risk = {"risk": RiskModel(**filled(calibration["risk"]))} if calibration.get("risk") else {}
-        predictor.calibration = calibration_type(predictor.task)(**calibration | risk)
+def rebuilt(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [rebuilt(part, tensors) for part in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return tensors[value["tensor"]]
+    return _KINDS[value["kind"]](**{name: rebuilt(part, tensors) for name, part in value.items() if name != "kind"})

@@ -13,6 +13,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from dubito.calibration.novelty import Novelty
+from dubito.calibration.opinion import SecondOpinion
 from dubito.core.errors import DubitoError
 from dubito.core.maps import cropped
 from dubito.core.prediction import Prediction
@@ -45,7 +46,7 @@ class Predictor:
         class_names: One name for each class, if they are known.
         palette: One RGB colour for each class, for overlays.
         calibration: What ``calibrate`` learned.
-        novelty: What ``fit`` learned.
+        novelty: What ``fit`` learned, beside ``second_opinion``.
         notes: What ``fit`` chose, and what it changed.
     """
 
@@ -73,6 +74,7 @@ class Predictor:
         self.runner = RUNNERS[runner]()
         self.calibration: fitting.Calibration | None = None
         self.novelty: Novelty | None = None
+        self.second_opinion: SecondOpinion | None = None
         self.notes: list[str] = []
         self._padder = Padder()
         self._placement: tuple[Posterior, Posterior] | None = None
@@ -111,7 +113,8 @@ class Predictor:
         """Learn the novelty score from training images, and choose a dropout rate where it was a guess.
 
         Args:
-            train: Batches of images, or of (images, targets). Only choosing a rate needs targets.
+            train: Batches of images, or of (images, targets). Targets are needed to choose a rate, and
+                sharpen the risk of a segmenter.
             val: Held-out batches for the threshold and the rate; without them, ``train`` serves.
             false_alarm_rate: The share of familiar images that may pass the novelty threshold.
         """
@@ -137,9 +140,13 @@ class Predictor:
             other.runner = type(self.runner)()
         return other
 
+    def unfitted(self) -> Self:
+        """This predictor without what ``fit`` and ``calibrate`` add to its results."""
+        return self.variant(calibration=None, novelty=None, second_opinion=None, notes=[])
+
     def plain(self) -> Self:
         """The baseline: one pass with dropout off, and nothing learned."""
-        return self.variant(posterior=PointEstimate(), samples=1, calibration=None, novelty=None, notes=[])
+        return self.unfitted().variant(posterior=PointEstimate(), samples=1)
 
     def predict(self, image: ImageSource, *, seed: int = 0) -> Any:
         """Predict for a path, a PIL image or an HxWx3 RGB array: a batch of one, at the image's own size."""
@@ -214,8 +221,9 @@ class Predictor:
         self, images: Tensor, size: Sequence[int], request: Request
     ) -> tuple[Prediction, Sequence[int] | None]:
         samples = self._checked(self.samples if request.samples is None else request.samples)
-        for_novelty = Capture(list(self.novelty.densities)) if self.novelty else None
-        captures = [capture for capture in (request.capture, for_novelty) if capture]
+        taps = [tap for learned in (self.novelty, self.second_opinion) if learned for tap in learned.taps]
+        own = Capture(taps)
+        captures = [own, request.capture] if request.capture else [own]
         adjust = self.calibration.before if self.calibration else lambda maps: maps
 
         def attempt(afresh: bool) -> tuple[Prediction, Sequence[int] | None]:
@@ -226,10 +234,12 @@ class Predictor:
             prediction, map_size = attempt(afresh=False)
         except NoNoise:
             prediction, map_size = attempt(afresh=True)  # this input took a branch around the usual sites
-        if self.novelty and for_novelty:
-            prediction = self.novelty.added_to(prediction, for_novelty.features)
+        if self.novelty:
+            prediction = self.novelty.added_to(prediction, own.features)
         if map_size and images.shape[2:] != size:
             prediction = prediction.map(lambda maps: cropped(maps, size).contiguous())
+        if self.second_opinion:
+            prediction = replace(prediction, clues=self.second_opinion.clues(own, size))
         return prediction, map_size
 
     def _on_device(self, images: Tensor) -> Tensor:

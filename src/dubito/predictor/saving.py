@@ -15,7 +15,7 @@ from dubito.checkpoints.folder import damaged, read_folder, write_folder
 from dubito.checkpoints.weights import load_weights
 from dubito.core.errors import DubitoError
 from dubito.data.preprocess import Preprocess
-from dubito.predictor.learned import flattened, restore_learned
+from dubito.predictor.learned import PARTS, flattened, rebuilt
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.wrap import wrap
 
@@ -66,23 +66,22 @@ def restore(folder: Path, model: nn.Module | None, overrides: dict[str, Any]) ->
         weights = {name.removeprefix(_MODEL): tensor for name, tensor in tensors.items() if name.startswith(_MODEL)}
         load_weights(model, weights, folder)
         predictor = wrap(model, **options)
-        restore_learned(predictor, _still_valid(settings, json.loads(json.dumps(settings_of(predictor)))), tensors)
+        for part in _still_valid(settings, json.loads(json.dumps(settings_of(predictor)))):
+            setattr(predictor, part, rebuilt(settings[part], tensors))
         return predictor
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(folder, error) from error
 
 
-def _still_valid(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
+def _still_valid(saved: dict[str, Any], current: dict[str, Any]) -> tuple[str, ...]:
     """What was learned holds only for the input, output and noise that it was learned with."""
 
     def same(part: str) -> bool:
         return _without_ignore_index(saved[part]) == _without_ignore_index(current[part])
 
-    features_hold = same("preprocess")
-    return {
-        "novelty": saved["novelty"] if features_hold else None,
-        "calibration": saved["calibration"] if features_hold and same("task") and same("method") else None,
-    }
+    if not same("preprocess"):
+        return ()
+    return PARTS if same("task") and same("method") else ("novelty",)
 
 
 def _without_ignore_index(part: dict[str, Any]) -> dict[str, Any]:

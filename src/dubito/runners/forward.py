@@ -68,7 +68,7 @@ class Forward:
             ExitStack() as hooks,
         ):
             for capture in self.captures if draw == 0 else ():
-                hooks.enter_context(capture.watching(self.model))
+                hooks.enter_context(capture.watching(self.model, self.images))
             images = self.images.clone()  # some models normalise their input in place
             with watcher.watching(), self.posterior.active(self.model, sampling):
                 output = self.task.select(_call(self.model, images), images)

@@ -32,10 +32,11 @@ class Capture:
     def __init__(self, taps: Sequence[Tap]) -> None:
         self.taps = {(tap.module, tap.is_output, tap.call): tap for tap in taps}
         self.features: dict[Tap, Tensor] = {}
+        self.input_size: tuple[int, ...] = ()
 
     @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
-        self.features = {}
+    def watching(self, model: nn.Module, images: Tensor) -> Iterator[None]:
+        self.features, self.input_size = {}, tuple(images.shape[2:])
         with ExitStack() as hooks:
             calls: Counter[tuple[str, bool]] = Counter()
             for name in self._module_names(model):
