@@ -22,8 +22,8 @@ from dubito.core.reservoir import Reservoir, at_pixels, pick_pixels
 from dubito.core.seeds import generator
 from dubito.runners.taps import Capture, Tap
 
-SCHEDULE = Schedule(hidden=128, steps=800, batch_size=1024, learning_rate=5e-3)
-_WIDEST, _CELLS_AN_IMAGE, _CELLS_KEPT, _DROPOUT = 192, 512, 80_000, 0.2
+SCHEDULE = Schedule(hidden=128, steps=1500, batch_size=1024, learning_rate=5e-3)
+_WIDEST, _CELLS_AN_IMAGE, _CELLS_KEPT, _DROPOUT = 192, 512, 80_000, 0.5
 
 
 @dataclass(frozen=True)

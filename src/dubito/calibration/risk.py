@@ -23,7 +23,7 @@ SCHEDULE = Schedule(hidden=16, steps=500, batch_size=4096, learning_rate=0.02)
 _NEIGHBOURHOODS = (2, 4, 16)  # in cells
 _MOST_CLASSES = 32  # past this, which class it is would be learned from too few errors
 _PIXELS_AN_IMAGE, _PIXELS_KEPT = 4096, 300_000
-_DECAY = 1.5e-3
+_DECAY = 2.5e-3  # chosen on a drive that neither the model nor the risk had seen
 
 
 @dataclass(frozen=True)

@@ -121,8 +121,13 @@ def _per_class_charts(charts: list[Chart], ours: ClassMetrics, painter: Painter)
             )
             axes.set_xscale("log" if name == "frequency" else "linear")
             axes.margins(0.12)
-            for label in present if len(present) <= _NAMED_CLASSES else ():
+            for number, label in enumerate(present) if len(present) <= _NAMED_CLASSES else ():
                 place = (values[label], table.uncertainty[label])
                 axes.annotate(
-                    painter.name(label)[:20], place, (4, 3), textcoords="offset points", fontsize=8, parse_math=False
+                    painter.name(label)[:20],
+                    place,
+                    (4, (4, -9)[number % 2]),
+                    textcoords="offset points",
+                    fontsize=8,
+                    parse_math=False,
                 )

@@ -35,6 +35,30 @@ class Observer:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """For video: a call's draws are those from ``first`` on, of a set of ``cycle`` that frames take in turn."""
+
+    first: int
+    cycle: int
+
+    def sample(self, noise: Noise, draws: range) -> Tensor:
+        places = ((self.first + draw) % self.cycle for draw in draws)
+        return torch.cat([noise.sample(range(place, place + 1)) for place in places])
+
+
+@dataclass(frozen=True)
+class _InTurn:
+    noise: Noise
+    turn: Turn
+
+    def sample(self, draws: range) -> Tensor:
+        return self.turn.sample(self.noise, draws)
+
+    def describe(self) -> str:
+        return self.noise.describe()
+
+
+@dataclass(frozen=True)
 class Forward:
     """Everything that decides the draws of one call. ``captures`` read features in draw 0."""
 
@@ -46,19 +70,21 @@ class Forward:
     samples: int
     bfloat16: bool = False
     captures: Sequence[Capture] = ()
+    turn: Turn | None = None
 
     def __call__(self, draw: int, observer: Observer | None = None) -> Tensor:
         """The (B, K, *) output of one draw."""
         watcher, met = observer or Observer(), []
 
         def inject(noise: Noise) -> Tensor:
+            noise = _InTurn(noise, self.turn) if self.turn else noise
             with torch._C._DisableTorchDispatch():
                 value = noise.sample(range(draw, draw + 1))[0]
             met.append(noise)
             watcher.saw_noise(noise, value)
             return value
 
-        sampling = Sampling(self.seed, self.samples, len(self.images), inject)
+        sampling = Sampling(self.seed, self.turn.cycle if self.turn else self.samples, len(self.images), inject)
         with (
             self.lock(),
             _evaluating(self.model),
