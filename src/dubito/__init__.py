@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dubito.predictor.loading import load as load
     from dubito.predictor.predictor import Predictor as Predictor
     from dubito.predictor.wrap import wrap as wrap
+    from dubito.video.smoothing import Smoothing as Smoothing
 
 # Names are imported on first use, so that the command line answers without waiting for torch.
 _MODULES = {
@@ -22,6 +23,7 @@ _MODULES = {
     "Prediction": "core.prediction",
     "Predictor": "predictor.predictor",
     "RegressionPrediction": "core.prediction",
+    "Smoothing": "video.smoothing",
     "evaluate": "evaluation.evaluate",
     "load": "predictor.loading",
     "wrap": "predictor.wrap",

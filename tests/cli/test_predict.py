@@ -70,6 +70,15 @@ def test_a_video_keeps_every_frame_and_its_time(run, tiny):
     run(f"predict drive.mp4 {tiny} --out out")
     assert [(int(row["frame"]), float(row["time"])) for row in rows()] == list(enumerate(times))
     assert frame_times("out/drive.mp4") == pytest.approx(times)
+    page = Path("out/report.html").read_text()
+    assert sorted(re.findall(r'href="#(card-\d)"', page)) == re.findall(r'id="(card-\d)"', page) == ["card-1", "card-2"]
+
+
+def test_a_truncated_video_keeps_what_decoded(run, tiny):
+    write_video("drive.mp4", np.arange(30) / 10)
+    Path("drive.mp4").write_bytes(Path("drive.mp4").read_bytes()[:-9000])
+    assert "cut off" in run(f"predict drive.mp4 {tiny} --out out", status=1)
+    assert 5 < len(frame_times("out/drive.mp4")) == len(rows()) < 30
 
 
 def test_an_interrupted_video_stays_playable_and_is_redone(run, tiny, monkeypatch):
@@ -77,10 +86,10 @@ def test_an_interrupted_video_stays_playable_and_is_redone(run, tiny, monkeypatc
     with monkeypatch.context() as patch:
         calls, predict = iter(range(9)), PredictJob._predict
 
-        def interrupted(job, image):
+        def interrupted(*arguments):
             if next(calls) == 3:
                 raise KeyboardInterrupt
-            return predict(job, image)
+            return predict(*arguments)
 
         patch.setattr(PredictJob, "_predict", interrupted)
         run(f"predict drive.mp4 {tiny} --out out", status=130)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial as bound
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from PIL import Image
 from dubito.batch.failures import Failures
 from dubito.batch.results import Entry, ResultsFolder, Row
 from dubito.batch.summary import write_summary
+from dubito.core.background import done_behind, read_ahead
 from dubito.core.errors import DubitoError
 from dubito.core.files import replacing
 from dubito.core.maps import Maps
@@ -19,10 +21,11 @@ from dubito.core.prediction import ClassPrediction, Prediction, RegressionPredic
 from dubito.core.top_class import top_class
 from dubito.data.files import find_inputs
 from dubito.data.images import read_image
-from dubito.data.video import VideoReader, VideoWriter
+from dubito.data.video import Frame, VideoReader, VideoWriter
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.saving import settings_of, tensors_of
 from dubito.report.overlay import Painter, value_range
+from dubito.video.smoothing import smoothing_named
 
 
 def find_entries(inputs: Sequence[Path], results: ResultsFolder) -> list[Entry]:
@@ -50,13 +53,16 @@ class PredictJob:
     failures: Failures
     seed: int = 0
     maps: bool = True
+    smooth: str = "flow"
     on_progress: Callable[[float, int], None] = lambda done, total: None
 
     def run(self, entries: Sequence[Entry], overwrite: bool = False) -> None:
+        smoothing_named(self.smooth)
         settings = settings_of(self.predictor) | {
             "weights": self._weights_digest(),
             "seed": self.seed,
             "maps": self.maps,
+            "smooth": self.smooth,
         }
         pending = self.results.begin(entries, settings, overwrite)
         try:
@@ -80,7 +86,8 @@ class PredictJob:
 
     def _image(self, entry: Entry) -> None:
         image = read_image(entry.source)
-        prediction, picture = self._predict(image)
+        prediction = self._predict(image, lambda images: self.predictor(images, seed=self.seed))
+        picture = self._painter()(image, prediction)
         self.results.record(entry)
         if self.maps:
             with replacing(self.results.path / entry.maps) as partial, partial.open("wb") as file:
@@ -91,24 +98,28 @@ class PredictJob:
 
     def _video(self, entry: Entry, advance: Callable[[float], None]) -> None:
         target = self.results.path / entry.picture
+        stream = self.predictor.start_stream(smooth=self.smooth, seed=self.seed)
         with (
             VideoReader(entry.source) as video,
             replacing(target, keep_if=lambda: bool(entry.rows)) as partial,
         ):
             self.results.record(entry)
-            with VideoWriter(partial, video.fps) as writer:
-                for frame in video:
-                    prediction, picture = self._predict(frame.image)
-                    writer.write(picture, frame.time)
-                    entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction)})
-                    advance(min(1, len(entry.rows) / video.frame_count) if video.frame_count else 0)
+            with VideoWriter(partial, video.fps) as writer, done_behind() as queue, read_ahead(video) as frames:
+                for frame in frames:
+                    step = bound(stream.step, time=frame.time, source_size=frame.image.shape[:2])
+                    queue(self._write_frame, entry, writer, frame, self._predict(frame.image, step))
+                    advance(min(1, frame.index / video.frame_count) if video.frame_count else 0)
 
-    def _predict(self, image: np.ndarray) -> tuple[Prediction, np.ndarray]:
+    def _write_frame(self, entry: Entry, writer: VideoWriter, frame: Frame, prediction: Prediction) -> None:
+        writer.write(self._painter()(frame.image, prediction), frame.time)
+        entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction)})
+
+    def _predict(self, image: np.ndarray, run: Callable[[torch.Tensor], Prediction]) -> Prediction:
         with self.failures.in_model():
-            prediction = self.predictor(self.predictor.prepare(image), seed=self.seed)
+            prediction = run(self.predictor.prepare(image))
         if "value_range" not in self.results.state:
             self.results.remember(value_range=value_range(prediction))
-        return prediction, self._painter()(image, prediction)
+        return prediction
 
     def _painter(self) -> Painter:
         return Painter(self.predictor.class_names, self.predictor.palette, self.results.state["value_range"])

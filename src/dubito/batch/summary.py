@@ -12,6 +12,7 @@ from dubito.data.images import read_image
 from dubito.data.video import VideoReader
 from dubito.report.page import embedded, write_page
 from dubito.report.table import write_csv
+from dubito.report.timeline import Timeline, timeline
 
 _CARDS = 40
 _SECONDS_APART = 0.5
@@ -35,6 +36,7 @@ def write_summary(results: ResultsFolder, description: str, failures: Sequence[s
         unit="variance" if results.state["settings"]["task"]["name"] == "regression" else "entropy in nats",
         measures=[*_MEASURES, *(name for name in extras if name in ("risk", "novelty"))],
         failures=failures,
+        timelines=_timelines(shown),
         small_pictures=all(picture.shape[1] <= 640 for picture in pictures.values()),
         cards=[
             {
@@ -45,6 +47,17 @@ def write_summary(results: ResultsFolder, description: str, failures: Sequence[s
             for entry, row in shown
         ],
     )
+
+
+def _timelines(shown: Sequence[tuple[Entry, Row]]) -> list[Timeline]:
+    """For each video that has a frame on the page."""
+    videos = {entry.name: entry for entry, _ in shown if entry.is_video}
+    return [
+        timeline(
+            video.source, video.rows, {row["frame"]: n for n, (entry, row) in enumerate(shown, 1) if entry is video}
+        )
+        for video in videos.values()
+    ]
 
 
 def _most_uncertain(results: ResultsFolder, pairs: Sequence[tuple[Entry, Row]]) -> Iterator[tuple[Entry, Row]]:

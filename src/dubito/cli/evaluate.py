@@ -9,7 +9,7 @@ import typer
 
 from dubito.cli.console import progress_bar
 from dubito.cli.labelled import DepthScale, SplitName, open_for
-from dubito.cli.options import Data, Model, ModelOptions, Overwrite, Seed, keep_earlier, with_model_options
+from dubito.cli.options import Data, Model, ModelOptions, Overwrite, Seed, Smooth, keep_earlier, with_model_options
 from dubito.core.files import replacing
 
 
@@ -23,6 +23,8 @@ def evaluate(
     report: Annotated[
         Path | None, typer.Option(help="The HTML report.  [default: beside the JSON file, or evaluation.html]")
     ] = None,
+    smooth: Smooth = "none",
+    fps: Annotated[float | None, typer.Option(help="Treat each folder of images as a clip at this rate.")] = None,
     depth_scale: DepthScale = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
@@ -31,17 +33,19 @@ def evaluate(
     report = report or (json_file.with_suffix(".html") if json_file else Path("evaluation.html"))
     from dubito.data.loader import SplitLoader
     from dubito.evaluation.comparison import compare
+    from dubito.evaluation.walk import walk
 
     predictor = options.load(model)
     examples = open_for(predictor, data, split, depth_scale)
     with progress_bar("Evaluating") as advance:
-        comparison = compare(predictor, SplitLoader(examples, predictor.prepare, advance), seed)
+        steps = walk(predictor, SplitLoader(examples, predictor.prepare, advance), seed, smooth, fps)
+        comparison = compare(predictor, steps, seed)
         for path in filter(None, (json_file, report)):
             keep_earlier(path, overwrite)
         if json_file:
             with replacing(json_file) as partial:
                 partial.write_text(json.dumps(_with_nulls(comparison.result()), indent=1) + "\n")
-        comparison.write(report, f"{model} on {data} {split or ''}: {predictor.describe()}")
+        comparison.write(report, f"{model} on {data} {split or ''}, smoothing {smooth}: {predictor.describe()}")
     print(*comparison.verdict(), sep="\n  ")
     print(f"Open {report}")
 

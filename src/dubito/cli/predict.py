@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from dubito.cli.console import complain, progress_bar
-from dubito.cli.options import Inputs, Model, ModelOptions, Overwrite, Seed, with_model_options
+from dubito.cli.options import Inputs, Model, ModelOptions, Overwrite, Seed, Smooth, with_model_options
 from dubito.core.errors import DubitoError
 
 
@@ -18,6 +18,7 @@ def run_predict(
         "dubito-out"
     ),
     maps: Annotated[bool, typer.Option(help="Write each image's arrays to STEM.npz.")] = True,
+    smooth: Smooth = "flow",
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
@@ -33,7 +34,7 @@ def run_predict(
     predictor = options.load(model)
     failures = Failures(complain)
     with progress_bar("Predicting") as advance:
-        job = PredictJob(predictor, results, model, failures, seed, maps, advance)
+        job = PredictJob(predictor, results, model, failures, seed, maps, smooth, advance)
         job.run(entries, overwrite)
     if (out / REPORT).exists():
         print(f"Finished {len(entries) - len(failures.messages):,} of {len(entries):,}. Open {out / REPORT}")

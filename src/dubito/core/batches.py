@@ -20,12 +20,14 @@ class Batch:
     Attributes:
         sources: The files that they were read from. Their targets may then be at the files' own size.
         clips: For each image, the video that it is from, or None. Frames of a clip are not independent.
+        times: For each frame of a clip, its time in seconds.
     """
 
     images: Tensor
     targets: Tensor | None = None
     sources: Sequence[str] | None = None
     clips: Sequence[object] | None = None
+    times: Sequence[float | None] | None = None
 
     def labels(self) -> Tensor:
         if self.targets is None:

@@ -1,7 +1,7 @@
 """Running statistics over draws. The three uncertainties are defined here and nowhere else."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol, Self
 
@@ -21,11 +21,26 @@ _SMALL = 2_000_000  # values in a temporary tensor
 
 
 class Summary(Protocol):
-    """Statistics whose size does not depend on the number of draws."""
+    """Statistics whose size does not depend on the number of draws. Each draw adds 1 to ``weight``."""
+
+    weight: float
+
+    @property
+    def centre(self) -> Tensor:
+        """(B, C, *), for its shape, type and device."""
 
     def add(self, draws: Maps) -> None: ...
 
     def merge(self, other: Self) -> None: ...
+
+    def decay(self, keep: float) -> None:
+        """Scale the weight of all that it holds."""
+
+    def warp(self, move: Callable[[Tensor], Tensor]) -> None:
+        """Apply a linear interpolation to each of its (B, K, *) maps."""
+
+    def blend(self, other: Self, share: Tensor) -> None:
+        """Decay and merge pixel by pixel: ``other``, of the same weight, gets the (B, 1, *) ``share`` of it."""
 
     def result(self) -> Prediction: ...
 
@@ -38,22 +53,26 @@ class ClassSummary:
     """
 
     def __init__(self, shape: Sequence[int], like: Tensor, variance: bool = False) -> None:
-        self.count = 0
+        self.count, self.weight = 0, 0.0
         self.entropy = like.new_zeros(shape[0], 1, *shape[2:])
         self.probs = like.new_zeros(shape)
         self.squares = like.new_zeros(shape) if variance else None
-        self._scratch = Scratch()
+
+    @property
+    def centre(self) -> Tensor:
+        return self.probs
 
     def add(self, draws: Maps) -> None:
         # Softmax ignores a shift, so the largest logit comes off before the maps are enlarged.
         values = draws.values.to(draws.dtype, memory_format=torch.contiguous_format, copy=True)
         values.sub_(values.amax(2, keepdim=True)).mul_(_BITS_PER_NAT).clamp_(min=_FEWEST_BITS)
         may_underflow = bool(draws.resizes and values.min() < _SAFE_BITS)
+        scratch = Scratch()
         for region, bits in replace(draws, values=values).tiles():
             if may_underflow:
                 bits.sub_(bits.amax(2, keepdim=True))
             # Softmax and entropy share one exponential, in base 2, which is twice as fast as base e.
-            weights = torch.exp2(bits, out=self._scratch.like(bits))
+            weights = torch.exp2(bits, out=scratch.like(bits))
             scale = _sum(weights, 2).reciprocal_()
             negative_entropy = scale.log().addcmul_(_sum(bits.mul_(weights), 2), scale, value=1 / _BITS_PER_NAT)
             self.entropy[region].sub_(_sum(negative_entropy, 0)[0])
@@ -61,24 +80,46 @@ class ClassSummary:
             if self.squares is not None:
                 self.squares[region].add_(_sum(weights.square_(), 0)[0])
         self.count += len(values)
+        self.weight += len(values)
 
     def merge(self, other: Self) -> None:
+        for ours, theirs in self._paired(other):
+            ours += theirs
         self.count += other.count
-        self.entropy += other.entropy
-        self.probs += other.probs
-        self.squares = None if self.squares is None or other.squares is None else self.squares + other.squares
+        self.weight += other.weight
+
+    def decay(self, keep: float) -> None:
+        for sums, _ in self._paired(self):
+            sums *= keep
+        self.weight *= keep
+
+    def warp(self, move: Callable[[Tensor], Tensor]) -> None:
+        self.probs, self.entropy = move(self.probs), move(self.entropy)
+        self.squares = None if self.squares is None else move(self.squares)
+
+    def blend(self, other: Self, share: Tensor) -> None:
+        for ours, theirs in self._paired(other):
+            ours.lerp_(theirs, share)
+        self.count += other.count
+
+    def _paired(self, other: Self) -> list[tuple[Tensor, Tensor]]:
+        pairs = [(self.probs, other.probs), (self.entropy, other.entropy)]
+        if self.squares is None or other.squares is None:
+            self.squares = None
+            return pairs
+        return [*pairs, (self.squares, other.squares)]
 
     def result(self) -> ClassPrediction:
-        probs = self.probs / self.count
+        probs = self.probs / self.weight
         total = torch.zeros_like(self.entropy[:, 0])
         for part in probs.split(max(1, _SMALL // total.numel()), 1):
             total -= part.clamp(min=torch.finfo(probs.dtype).tiny).log_().mul_(part).sum(1)
         # Rounding alone must not show as disagreement where there was a single draw.
         several = self.count > 1
-        epistemic = (total - self.entropy[:, 0] / self.count).clamp_(min=0).minimum(total.clamp_(min=0)).mul_(several)
+        epistemic = (total - self.entropy[:, 0] / self.weight).clamp_(min=0).minimum(total.clamp_(min=0)).mul_(several)
         variance = None
         if self.squares is not None:
-            variance = (self.squares / self.count).addcmul_(probs, probs, value=-1).clamp_(min=0).mul_(several)
+            variance = (self.squares / self.weight).addcmul_(probs, probs, value=-1).clamp_(min=0).mul_(several)
         return ClassPrediction(probs=probs, class_variance=variance, aleatoric=total - epistemic, epistemic=epistemic)
 
 
@@ -90,10 +131,14 @@ class RegressionSummary:
     """
 
     def __init__(self, shape: Sequence[int], like: Tensor) -> None:
-        self.count = 0
+        self.weight = 0.0
         self.mean = like.new_zeros(shape)
         self.spread = like.new_zeros(shape)
         self.noise = like.new_zeros(shape)
+
+    @property
+    def centre(self) -> Tensor:
+        return self.mean
 
     def add(self, draws: Maps) -> None:
         channels, count = self.mean.shape[1], len(draws.values)
@@ -103,22 +148,37 @@ class RegressionSummary:
             self._pool(region, count, mean, means.sub_(mean).square_().sum(0))
             if tile.shape[2] > channels:
                 self.noise[region].add_(tile[:, :, channels:].exp_().sum(0))
-        self.count += count
+        self.weight += count
 
     def merge(self, other: Self) -> None:
-        self._pool((), other.count, other.mean, other.spread)
+        self._pool((), other.weight, other.mean, other.spread)
         self.noise += other.noise
-        self.count += other.count
+        self.weight += other.weight
 
-    def _pool(self, region: tuple[slice, ...], count: int, mean: Tensor, spread: Tensor) -> None:
-        share = count / max(self.count + count, 1)
+    def decay(self, keep: float) -> None:
+        self.spread *= keep
+        self.noise *= keep
+        self.weight *= keep
+
+    def warp(self, move: Callable[[Tensor], Tensor]) -> None:
+        self.mean, self.spread, self.noise = map(move, (self.mean, self.spread, self.noise))
+
+    def blend(self, other: Self, share: Tensor) -> None:
+        self.spread.lerp_(other.spread, share).addcmul_(
+            (other.mean - self.mean).square_(), share * (1 - share), value=self.weight
+        )
+        self.mean.lerp_(other.mean, share)
+        self.noise.lerp_(other.noise, share)
+
+    def _pool(self, region: tuple[slice, ...], weight: float, mean: Tensor, spread: Tensor) -> None:
+        share = weight / (self.weight + weight) if weight else 0.0
         gap = mean - self.mean[region]
-        self.spread[region].add_(spread).addcmul_(gap * share, gap * self.count)
+        self.spread[region].add_(spread).addcmul_(gap * share, gap * self.weight)
         self.mean[region].add_(gap, alpha=share)
 
     def result(self) -> RegressionPrediction:
         return RegressionPrediction(
-            mean=self.mean.clone(), aleatoric=self.noise / self.count, epistemic=self.spread / self.count
+            mean=self.mean.clone(), aleatoric=self.noise / self.weight, epistemic=self.spread / self.weight
         )
 
 

@@ -12,8 +12,10 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from dubito.core.errors import DubitoError, first_line
 
+ImageSource = str | Path | Image.Image | np.ndarray
 
-def read_image(source: str | Path | Image.Image | np.ndarray) -> np.ndarray:
+
+def read_image(source: ImageSource) -> np.ndarray:
     """An upright (H, W, 3) RGB array: uint8, uint16 for 16-bit sources, float32 in 0..1 for float ones.
 
     Grey is repeated and alpha is dropped. An array that is already in this form is not copied.

@@ -96,4 +96,4 @@ def _stacked(held: Sequence[tuple[Tensor, Example]]) -> tuple[Batch, Sequence[Ex
     images, examples = zip(*held, strict=True)
     targets = torch.from_numpy(np.stack([example.target for example in examples]))
     sources, clips = [each.source for each in examples], [each.clip for each in examples]
-    return Batch(torch.cat(images), targets, sources, clips), examples
+    return Batch(torch.cat(images), targets, sources, clips, [each.time for each in examples]), examples

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -58,16 +59,17 @@ class Preprocess:
         mean, std = images.new_tensor([self.mean, self.std])[:, :, None, None]
         return (images - mean) / std
 
-    def shown(self, image: Tensor) -> np.ndarray:
-        """An HxWx3 float picture of one (channels, H, W) model input."""
-        pixels = image.cpu().float().permute(1, 2, 0)
+    def picture(self, image: Tensor) -> np.ndarray:
+        """An HxWx3 uint8 picture of one (channels, H, W) model input."""
+        pixels = image.detach().float()
         if len(image) == len(self.mean):
-            pixels = pixels * torch.tensor(self.std) + torch.tensor(self.mean)
-        if pixels.min() < -0.2 or pixels.max() > 1.2:  # a loader normalised it in some other way
-            pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-9)
-        return (
-            (pixels[..., :3] if len(image) >= 3 else pixels[..., :1].expand(-1, -1, 3)).clamp(0, 1).contiguous().numpy()
-        )
+            mean, std = pixels.new_tensor([self.mean, self.std])[:, :, None, None]
+            pixels = torch.addcmul(mean, pixels, std)
+        low, high = pixels.aminmax()
+        if low < -0.2 or high > 1.2:  # a loader normalised it in some other way
+            pixels = (pixels - low) / (high - low).clamp(min=1e-9)
+        planes = (pixels[:3] * 255).clamp_(0, 255).round_().byte().cpu().numpy()
+        return cv2.merge(list(planes) if len(planes) == 3 else [planes[0]] * 3)
 
     def describe(self) -> str:
         size = "at their own size" if self.size is None else f"at {self.size[0]}x{self.size[1]}"

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dubito.core.batches import Batch, batches_of
+from dubito.core.batches import Batch
 from dubito.core.labels import IGNORE
 from dubito.core.prediction import Prediction
 from dubito.core.seeds import generator
-from dubito.evaluation.evaluate import predicted
 from dubito.evaluation.gallery import Gallery
 from dubito.evaluation.scorecard import Scorecard
+from dubito.evaluation.walk import Step, predicted
 from dubito.predictor.predictor import Predictor
 from dubito.report import charts
 from dubito.report.overlay import Painter, value_range
@@ -60,10 +60,10 @@ class Comparison:
             confidently_wrong=self.confidently_wrong.worst_first(),
         )
 
-    def add(self, batch: Batch, first_number: int, plain: Predictor) -> None:
-        prediction, targets = predicted(self.predictor, batch, self.seed)
-        scores = self.ours.add(prediction, targets)
-        self.plain.add(*predicted(plain, batch, self.seed))
+    def add(self, step: Step, first_number: int, plain: Predictor) -> None:
+        batch, prediction, targets = step.batch, step.prediction, step.targets
+        scores = self.ours.add(step)
+        self.plain.add(replace(predicted(plain, batch, self.seed), motion=step.motion))
         self._painter = self._painter or Painter(
             self.predictor.class_names, self.predictor.palette, value_range(prediction)
         )
@@ -90,7 +90,7 @@ class Comparison:
             return None
         assert self._painter
         one = prediction.map(lambda values: values[index : index + 1])
-        return self._painter.judged(self.predictor.preprocess.shown(image), one, targets[index])
+        return self._painter.judged(self.predictor.preprocess.picture(image), one, targets[index])
 
     def _draws_figure(self) -> list[charts.Chart]:
         counts = sorted({min(2**power, self.predictor.samples) for power in range(7)})
@@ -101,16 +101,16 @@ class Comparison:
         def metrics(predictor: Predictor) -> dict[str, float]:
             scorecard = Scorecard(softmax_only=True)
             for batch in labelled:
-                scorecard.add(*predicted(predictor, batch, self.seed))
+                scorecard.add(predicted(predictor, batch, self.seed))
             return scorecard.result()
 
         by_draws = {count: metrics(self.predictor.variant(samples=count)) for count in counts}
         return charts.against_draws(by_draws, metrics(self.predictor.plain()))
 
 
-def compare(predictor: Predictor, loader: Iterable[Any], seed: int = 0) -> Comparison:
+def compare(predictor: Predictor, steps: Iterable[Step], seed: int = 0) -> Comparison:
     comparison, plain, seen = Comparison(predictor, seed), predictor.plain(), 0
-    for batch in batches_of(loader):
-        comparison.add(batch, seen, plain)
-        seen += len(batch.images)
+    for step in steps:
+        comparison.add(step, seen, plain)
+        seen += len(step.targets)
     return comparison

@@ -6,9 +6,11 @@ import numpy as np
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
-from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
+from dubito.core.prediction import ClassPrediction, RegressionPrediction
+from dubito.evaluation.walk import Step
 from dubito.metrics import ClassMetrics, RegressionMetrics, kendall_tau, ranking_iou
 from dubito.metrics.tally import Floats, image_sums, ratio
+from dubito.video.flicker import Flicker
 
 _RANKING_PERCENTS = (10, 30, 50, 70)
 
@@ -35,9 +37,13 @@ class Scorecard:
     metrics: ClassMetrics | RegressionMetrics | None = None
     _images: list[ImageScores] = field(default_factory=list)
     _unfamiliar: list[bool] = field(default_factory=list)
+    _flicker: Flicker = field(default_factory=Flicker)
     _coverage: list[Floats] = field(default_factory=list)
 
-    def add(self, prediction: Prediction, targets: Tensor) -> ImageScores:
+    def add(self, step: Step) -> ImageScores:
+        prediction, targets = step.prediction, step.targets
+        if len(targets) == 1 and len(prediction.map_size) == 2:
+            self._flicker.add(prediction, step.motion)
         if isinstance(prediction, ClassPrediction):
             scores = self._add_classes(prediction, targets)
         else:
@@ -59,6 +65,8 @@ class Scorecard:
             result["unfamiliar"] = float(np.mean(self._unfamiliar))
         if self._coverage:
             result["conformal_coverage"] = float(np.nanmean(np.concatenate(self._coverage)))
+        if self._flicker.pixels:
+            result["flicker"] = self._flicker.change / self._flicker.pixels
         return result | {"images": len(errors)}
 
     def _add_classes(self, prediction: ClassPrediction, targets: Tensor) -> ImageScores:

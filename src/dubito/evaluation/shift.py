@@ -16,7 +16,7 @@ from dubito.data.corruptions import CORRUPTIONS
 from dubito.data.images import to_float, to_uint8
 from dubito.data.layouts import Example, Split
 from dubito.data.loader import batched
-from dubito.evaluation.evaluate import predicted
+from dubito.evaluation.walk import predicted
 from dubito.predictor.predictor import Predictor
 from dubito.report.animation import Thumbnail, animation, contact_sheet
 from dubito.report.charts import Chart, chart
@@ -88,7 +88,8 @@ def _measure(
     painter, labelled, seen = Painter(predictor.class_names, predictor.palette), 0, 0
     animated = set(np.linspace(0, count - 1, _ANIMATED).round().astype(int).tolist())
     for batch, members in batched(examples, predictor.prepare):
-        prediction, targets = predicted(predictor, batch, seed, variance=True)
+        step = predicted(predictor, batch, seed, variance=True)
+        prediction, targets = step.prediction, step.targets
         known = targets.isfinite() if targets.is_floating_point() else targets != IGNORE
         errors = _errors(prediction, targets)
         for name, values in {"error": errors, **_doubts(prediction)}.items():

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor, nn
 
 from dubito.calibration.novelty import Novelty
@@ -18,23 +17,26 @@ from dubito.core.errors import DubitoError
 from dubito.core.maps import cropped
 from dubito.core.prediction import Prediction
 from dubito.core.protocols import Posterior, Site, Task
+from dubito.data.frames import VideoSource, timed_frames
+from dubito.data.images import ImageSource, read_image
 from dubito.data.preprocess import Preprocess
 from dubito.posteriors.point import PointEstimate
 from dubito.predictor import fitting
 from dubito.predictor.explain import describe, explain
 from dubito.predictor.padding import Padder
 from dubito.predictor.request import Request, summarise
+from dubito.predictor.stream import Stream
 from dubito.runners.fast import FastRunner
 from dubito.runners.forward import Forward, NoNoise
 from dubito.runners.plain import PlainRunner
 from dubito.runners.survey import survey
 from dubito.runners.taps import Capture
+from dubito.video.motion import Flow
+from dubito.video.smoothing import Smoothing, smoothing_named
 
 MAX_SAMPLES = 10_000
 RUNNERS: dict[str, type[FastRunner | PlainRunner]] = {"fast": FastRunner, "plain": PlainRunner}
 PRECISIONS = ("float32", "bfloat16")
-
-ImageSource = str | PathLike[str] | Image | np.ndarray
 
 
 class Predictor:
@@ -150,20 +152,39 @@ class Predictor:
 
     def predict(self, image: ImageSource, *, seed: int = 0) -> Any:
         """Predict for a path, a PIL image or an HxWx3 RGB array: a batch of one, at the image's own size."""
-        from dubito.data.images import read_image
-
-        pixels = read_image(Path(image) if isinstance(image, PathLike) else image)
+        pixels = read_image(image)
         return self(self.prepare(pixels), seed=seed).resized(pixels.shape[:2])
 
-    def stream(self, source: str | PathLike[str] | Iterable[ImageSource], *, seed: int = 0) -> Iterator[Any]:
-        """``predict`` for each frame of a video file, or of an iterable of frames. Frames are independent."""
-        from dubito.data.video import VideoReader
+    def stream(self, source: VideoSource, *, fps: float = 30, **options: Any) -> Iterator[Any]:
+        """``predict`` for each frame of a video, smoothed over time.
 
-        if isinstance(source, (str, PathLike)):
-            with VideoReader(Path(source)) as video:
-                yield from (self.predict(frame.image, seed=seed) for frame in video)
-        else:
-            yield from (self.predict(frame, seed=seed) for frame in source)
+        Args:
+            source: A video file, a camera's number, or an iterable of frames.
+            fps: The rate of an iterable. Files and cameras have their own times.
+            options: Those of ``start_stream``.
+        """
+        stream = self.start_stream(fps=fps, **options)
+        return (stream.push(image, time) for image, time in timed_frames(source))
+
+    def start_stream(
+        self,
+        *,
+        smooth: str | Smoothing = "flow",
+        fps: float = 30,
+        flow: Flow | None = None,
+        samples: int | None = None,
+        variance: bool = False,
+        seed: int = 0,
+    ) -> Stream:
+        """A stream for your own loop: call its ``push(frame, time=None)`` with each frame.
+
+        Args:
+            smooth: ``"flow"``, ``"rta"``, ``"ta"``, ``"ema"``, ``"none"``, or a ``Smoothing``.
+            fps: For frames that come without a time.
+            flow: In place of OpenCV's DIS.
+            samples: Draws for each smoothed frame. By default one, or more under 15 frames a second.
+        """
+        return Stream(self, smoothing_named(smooth), fps, flow, Request(seed, samples, variance))
 
     def prepare(self, pixels: np.ndarray) -> Tensor:
         """The model's input, a batch of one, for an HxWx3 RGB array."""
@@ -227,7 +248,9 @@ class Predictor:
         adjust = self.calibration.before if self.calibration else lambda maps: maps
 
         def attempt(afresh: bool) -> tuple[Prediction, Sequence[int] | None]:
-            forward = replace(self.forward_for(images, request.seed, samples, afresh=afresh), captures=captures)
+            forward = replace(
+                self.forward_for(images, request.seed, samples, afresh=afresh), captures=captures, turn=request.turn
+            )
             return summarise(self.runner.draws(forward), self.task, images.shape, request, adjust)
 
         try:

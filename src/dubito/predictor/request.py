@@ -1,5 +1,6 @@
 """One call's wishes, and the summing of its draws."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,16 +9,20 @@ import torch
 from dubito.core.maps import Maps
 from dubito.core.prediction import Prediction
 from dubito.core.protocols import Task
+from dubito.core.summary import Summary
+from dubito.runners.forward import Turn
 from dubito.runners.taps import Capture
 
 
 @dataclass(frozen=True)
 class Request:
-    """The options of ``Predictor.__call__``, and two ways to look on as it works.
+    """The options of ``Predictor.__call__``, and what fitting and video need beside them.
 
     Attributes:
         capture: Gets features from the first pass.
         on_draws: Gets each group of decoded draws, at the padded size. A call that starts over repeats them.
+        coarse: Summarise at half the input's size, if the model's own maps are smaller still.
+        smooth: Gives the summary to take the result from.
     """
 
     seed: int = 0
@@ -26,6 +31,9 @@ class Request:
     draws: bool = False
     capture: Capture | None = None
     on_draws: Callable[[Maps], None] = lambda maps: None
+    turn: Turn | None = None
+    coarse: bool = False
+    smooth: Callable[[Summary, Sequence[int]], Summary] = lambda summary, padded_size: summary
 
 
 def summarise(
@@ -36,7 +44,9 @@ def summarise(
     for maps in groups:
         if task.is_dense(maps.shape[1:], images_shape):
             map_size = maps.shape[3:]
-            maps = maps.resized(images_shape[2:])
+            half = [math.ceil(length / 2) for length in images_shape[2:]]
+            is_small = len(half) == 2 and maps.values.shape[3:].numel() <= math.prod(half)
+            maps = maps.resized(half if request.coarse and is_small else images_shape[2:])
         maps = adjust(task.decode(maps))
         summary = summary or task.summary(maps, request.variance)
         summary.add(maps)
@@ -45,4 +55,6 @@ def summarise(
             kept.append(task.each_draw(maps))
         del maps  # so that one group is gone before the next is computed
     assert summary is not None
-    return replace(summary.result(), draws=torch.cat(kept) if kept else None), map_size
+    prediction = request.smooth(summary, images_shape[2:]).result()
+    prediction = prediction.resized(images_shape[2:]) if request.coarse else prediction
+    return replace(prediction, draws=torch.cat(kept) if kept else None), map_size

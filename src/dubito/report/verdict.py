@@ -32,6 +32,7 @@ _ROWS = {
     "pavpu": ("PAvPU", ".3f"),
     "kendall_tau": ("Ordering images: Kendall tau", ".3f"),
     "ranking_iou_30": ("Finding the worst 30% of images: IoU", ".3f"),
+    "flicker": ("Flicker from frame to frame", ".3g"),
     "conformal_coverage": ("Conformal coverage", ".1%"),
     "unfamiliar": ("Images flagged as unfamiliar", ".1%"),
 }

@@ -1,0 +1,1 @@
+"""Carrying a summary from frame to frame."""
