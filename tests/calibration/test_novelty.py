@@ -69,6 +69,12 @@ def test_the_second_opinion_learns_the_labels_not_the_decoder():
     assert dubito.evaluate(predictor.calibrate([(images, labels)]), [(images, labels)])["auroc_risk"] > 0.9
 
 
+def test_a_loader_may_reuse_its_buffer():
+    batches, buffer = blobs(12).split(4), blobs(4)
+    fitted = (dubito.wrap(nets.segmenter(), "segmentation").fit(each) for each in (batches, map(buffer.copy_, batches)))
+    assert_close(*(each(blobs(2, 1)).novelty for each in fitted))
+
+
 def test_fit_lowers_a_guessed_rate_that_does_harm():
     predictor = dubito.wrap(oracle(), "classification").fit(labelled(200), labelled(4000, seed=1, batch=1000))
     assert predictor.posterior.rate < 0.1 and "fit chose rate" in predictor.explain()

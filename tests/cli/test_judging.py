@@ -90,6 +90,13 @@ def test_class_folders_are_matched_to_the_model_by_name(run):
     assert json.loads(Path("m.json").read_text())["accuracy"] == 1
 
 
+def test_numbered_class_folders_are_not_put_in_an_order_by_guess(run):
+    Path("eleven.py").write_text("import nets\nbuild = lambda: nets.classifier(11)")
+    for number in range(11):
+        save(f"classes/{number}/a.png", scene(number))
+    assert "class names" in run("evaluate --data classes --model eleven.py:build --task classification", status=1)
+
+
 def test_depth_through_fit_evaluate_and_shift(run):
     for seed in range(20):
         save(f"rooms/images/{seed}.png", scene(seed))

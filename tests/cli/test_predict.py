@@ -129,6 +129,16 @@ def test_other_peoples_files_and_the_inputs_are_safe(run, tiny, photo):
     assert Path("a.npz").read_text() == "mine"
 
 
+def test_overwrite_spares_what_it_did_not_write(run, tiny, photo):
+    photo(f"in/{'a' * 248}.png"), photo("in/b.png")
+    Path("in/b.npz").write_text("mine")
+    for seed in (0, 1):
+        run(f"predict in {tiny} --out in --no-maps --overwrite --seed {seed}")
+    assert Path("in/b.npz").read_text() == "mine" and len(rows("in/summary.csv")) == 2
+    photo("both/a.jpg"), photo("both/a.overlay.jpg")
+    assert "replace the input" in run(f"predict both {tiny} --out both --overwrite", status=1)
+
+
 def test_results_inside_the_input_folder_are_not_inputs(run, tiny, photo):
     photo("in/a.png")
     for _ in range(2):

@@ -65,6 +65,14 @@ def test_the_verdict_is_honest(tmp_path, scale, options, calibrated, headline):
     assert result["plain"]["accuracy"] == pytest.approx(result["accuracy"], abs=0.05)
 
 
+def test_masks_of_0_and_255_are_not_read_as_background_and_void():
+    predictor, masks = dubito.wrap(nets.segmenter(1), "segmentation", samples=2), nets.images()[:, 0] > 0
+    for use in (predictor.calibrate, lambda batches: dubito.evaluate(predictor, batches)):
+        with pytest.raises(DubitoError, match="only 0 and 255"):
+            use([(nets.images(), masks.byte() * 255)])
+    assert dubito.evaluate(predictor, [(nets.images(), masks)])["images"] == 2
+
+
 def test_a_regression_report(tmp_path):
     predictor = dubito.wrap(oracle(2), "regression", "none", outputs="mean_log_var")
     data = noisy_line(1000, lambda std: 3 * std)

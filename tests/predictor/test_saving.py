@@ -49,11 +49,13 @@ def test_a_home_made_model_comes_back_whole(saved, tmp_path):
     [
         lambda: timm.create_model("resnet10t", num_classes=7, drop_rate=0.2),
         lambda: smp.FPN("mobilenet_v2", encoder_weights=None, classes=3),
+        lambda: timm.create_model("test_vit", img_size=64, drop_path_rate=0.1),
         tiny_segformer,
     ],
 )
 def test_library_architectures_are_rebuilt(create, tmp_path):
     predictor = dubito.wrap(create(), samples=3)
+    predictor(nets.images(1, 64, 64))
     predictor.save(tmp_path)
     assert_same(predictor, dubito.load(tmp_path))
 
@@ -64,6 +66,15 @@ def test_an_edited_library_model_is_not_rebuilt_wrongly(tmp_path):
     dubito.wrap(model).save(tmp_path)
     with pytest.raises(DubitoError, match="pass it with model="):
         dubito.load(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_model_with_weight_norm_loads(tmp_path):
+    model = nets.segmenter()
+    nn.utils.weight_norm(model[0])
+    predictor = dubito.wrap(model, "segmentation")
+    predictor.save(tmp_path)
+    assert_same(predictor, dubito.load(tmp_path, model=model))
 
 
 def test_saving_again_replaces_the_earlier_save(saved, tmp_path):

@@ -213,6 +213,11 @@ def test_vector_regression_has_the_known_dropout_variance():
     assert_close(out.epistemic, 0.25 * x**2 @ model[1].weight.T ** 2, rtol=0.06, atol=0)
 
 
+def test_a_closing_squeeze_may_take_a_batch_of_one():
+    predictor = dubito.wrap(nets.Custom(lambda net, x: net.drop(x).mean((1, 2, 3)).squeeze()), "regression")
+    assert_close(predictor(nets.images()[:1]).mean, predictor(nets.images()).mean[:1])
+
+
 def test_predict_takes_paths_pil_images_and_arrays(tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(30, 41, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(tmp_path / "a.png")
@@ -249,6 +254,8 @@ def broken():
         (lambda: dubito.wrap(nets.segmenter(), "classification")(nets.images()), "use task 'segmentation'"),
         (lambda: dubito.wrap(nets.classifier(), "segmentation")(nets.images()), "use task 'classification'"),
         (lambda: dubito.wrap(nets.segmenter(), "segmentation")(nets.images()[0]), "check the size"),
+        (lambda: dubito.wrap(nn.Conv2d(3, 3, 1), "segmentation")(nets.images()[0]), "give a batch"),
+        (lambda: dubito.wrap(nets.segmenter(), "segmentation", class_names="ab")(nets.images()), "2 class names for 4"),
         (lambda: dubito.wrap(nets.segmenter(), "segmentation")("photo.jpg"), r"use \.predict"),
         (
             lambda: dubito.wrap(nets.segmenter(), "segmentation", outputs="probs")(nets.images()),

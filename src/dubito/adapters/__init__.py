@@ -59,8 +59,9 @@ def build(architecture: dict[str, Any]) -> nn.Module:
         raise DubitoError(f"Cannot build the saved architecture ({first_line(error)}); pass it as model=.") from error
 
 
-def _library_of(model: nn.Module) -> str | None:
-    package = type(model).__module__.partition(".")[0]
+def _library_of(thing: object) -> str | None:
+    """Of a model, or of a hook: transformers installs some of its own."""
+    package = str(getattr(thing, "__module__", "")).partition(".")[0]
     return package if package in _ADAPTERS else None
 
 
@@ -76,7 +77,11 @@ def _outline(model: nn.Module) -> list[object]:
         (
             name,
             type(module),
-            bool(module._forward_hooks),
+            [
+                hook
+                for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+                if _library_of(hook) is None
+            ],
             {k: v for k, v in vars(module).items() if is_setting(k, v)},
         )
         for name, module in model.named_modules()

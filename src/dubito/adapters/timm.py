@@ -11,7 +11,7 @@ from dubito.adapters.base import Hints
 from dubito.data.preprocess import Preprocess
 from dubito.models.timm_names import known_timm_name
 
-_OPTIONS = ("num_classes", "in_chans", "drop_rate")
+_OPTIONS = ("num_classes", "in_chans", "drop_rate", "drop_path_rate", "img_size")
 
 
 def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints]:
@@ -26,28 +26,40 @@ def hints(model: Any) -> Hints:
     mean, std = data["mean"], data["std"]
     if _channels(model) == 1:
         mean, std = [sum(mean) / len(mean)], [sum(std) / len(std)]
-    size = getattr(getattr(model, "patch_embed", None), "img_size", None) or data["input_size"][1:]
+    size = _fixed_size(model) or data["input_size"][1:]
     crop = None if data["crop_mode"] == "squash" else data["crop_pct"]
     interpolation = "bicubic" if data["interpolation"] == "bicubic" else "bilinear"
     names = model.pretrained_cfg.get("label_names")
     if names is None and (subset := infer_imagenet_subset(model)):
         names = [text.partition(",")[0] for text in ImageNetInfo(subset).label_descriptions()]
+    names = names if names and len(names) == getattr(model, "num_classes", 0) else None
     return Hints("classification", Preprocess(size, mean, std, crop, interpolation), names)
 
 
 def configs(model: Any) -> Iterable[dict[str, Any]]:
     if hasattr(model, "pretrained_cfg") and hasattr(model, "num_classes"):
         dropouts = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
-        yield {
+        config = {
             "name": model.pretrained_cfg["architecture"],
             "num_classes": model.num_classes,
             "in_chans": _channels(model),
             "drop_rate": getattr(model, "drop_rate", dropouts[-1] if dropouts else 0.0),
         }
+        if depth_rate := max(getattr(module, "drop_prob", 0.0) for module in model.modules()):
+            config["drop_path_rate"] = round(depth_rate, 6)
+        yield config
+        if size := _fixed_size(model):
+            yield config | {"img_size": list(size)}
 
 
 def build(config: dict[str, Any]) -> nn.Module:
-    return timm.create_model(known_timm_name(config["name"]), **{name: config[name] for name in _OPTIONS})
+    return timm.create_model(
+        known_timm_name(config["name"]), **{name: config[name] for name in _OPTIONS if name in config}
+    )
+
+
+def _fixed_size(model: nn.Module) -> tuple[int, int] | None:
+    return getattr(getattr(model, "patch_embed", None), "img_size", None)
 
 
 def _channels(model: nn.Module) -> int:

@@ -28,10 +28,10 @@ from dubito.report.overlay import Painter, value_range
 from dubito.video.smoothing import smoothing_named
 
 
-def find_entries(inputs: Sequence[Path], results: ResultsFolder) -> list[Entry]:
+def find_entries(inputs: Sequence[Path], results: ResultsFolder, maps: bool) -> list[Entry]:
     """The images and videos among ``inputs``, without our own earlier results."""
     inside = any(path.resolve().is_relative_to(results.path.resolve()) for path in inputs)
-    found = [Entry.of(item) for item in find_inputs(inputs, exclude=None if inside else results.path)]
+    found = [Entry.of(item, maps) for item in find_inputs(inputs, exclude=None if inside else results.path)]
     ours = {str(path) for path in results.own_files()}
     if entries := [entry for entry in found if entry.stamp[0] not in ours]:
         return entries
@@ -43,7 +43,6 @@ class PredictJob:
     """One run. An input that fails is listed in ``failures``, and the rest go on.
 
     Attributes:
-        maps: Write each image's arrays, beside its overlay.
         on_progress: Told the inputs done (a video counts by its share of frames) and their total.
     """
 
@@ -52,7 +51,6 @@ class PredictJob:
     model_name: str
     failures: Failures
     seed: int = 0
-    maps: bool = True
     smooth: str = "flow"
     on_progress: Callable[[float, int], None] = lambda done, total: None
 
@@ -61,7 +59,6 @@ class PredictJob:
         settings = settings_of(self.predictor) | {
             "weights": self._weights_digest(),
             "seed": self.seed,
-            "maps": self.maps,
             "smooth": self.smooth,
         }
         pending = self.results.begin(entries, settings, overwrite)
@@ -89,7 +86,7 @@ class PredictJob:
         prediction = self._predict(image, lambda images: self.predictor(images, seed=self.seed))
         picture = self._painter()(image, prediction)
         self.results.record(entry)
-        if self.maps:
+        if entry.has_maps:
             with replacing(self.results.path / entry.maps) as partial, partial.open("wb") as file:
                 np.savez(file, **arrays(prediction, image.shape[:2]))  # type: ignore[arg-type]
         with replacing(self.results.path / entry.picture) as partial:

@@ -1,6 +1,8 @@
 """An output folder that knows what it holds, so that a rerun resumes and nothing is overwritten unasked."""
 
 import json
+import os
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -14,6 +16,7 @@ Row = dict[str, Any]
 
 REPORT, SUMMARY = "report.html", "summary.csv"
 _SETTINGS, _JOURNAL = ".dubito-settings.json", ".dubito-journal.jsonl"
+_LONGEST_STEM = 240  # bytes: with its suffix, a name must fit in 255
 _OVERWRITE = "add --overwrite to replace what is there, or choose another --out"
 
 
@@ -29,18 +32,18 @@ class Entry:
     source: str
     is_video: bool
     stamp: list[Any]
+    has_maps: bool
     rows: list[Row] = field(default_factory=list)
     finished: bool = False
 
     @classmethod
-    def of(cls, item: Input) -> "Entry":
+    def of(cls, item: Input, maps: bool) -> "Entry":
         stat = item.path.stat() if item.path.exists() else item.path.lstat()
-        return cls(
-            str(item.name),
-            str(item.path),
-            item.is_video,
-            [str(item.path.resolve()), stat.st_size, stat.st_mtime_ns],
-        )
+        name, stem = item.name, os.fsencode(item.name.name)
+        if len(stem) > _LONGEST_STEM:
+            name = name.with_name(f"{name.name[:50]}~{zlib.crc32(stem):08x}")
+        stamp = [str(item.path.resolve()), stat.st_size, stat.st_mtime_ns]
+        return cls(str(name), str(item.path), item.is_video, stamp, maps and not item.is_video)
 
     @property
     def picture(self) -> str:
@@ -52,7 +55,7 @@ class Entry:
 
     @property
     def files(self) -> list[str]:
-        return [self.picture] if self.is_video else [self.picture, self.maps]
+        return [self.picture, self.maps] if self.has_maps else [self.picture]
 
 
 class ResultsFolder:
@@ -73,7 +76,7 @@ class ResultsFolder:
         settings = json.loads(json.dumps(settings))
         sources, root = {entry.stamp[0] for entry in wanted}, self.path.resolve()
         for entry in wanted:
-            if entry.is_video and str(root / entry.picture) in sources:
+            if str(root / entry.picture) in sources:
                 raise DubitoError(f"The result would replace the input {root / entry.picture}; choose another --out.")
         if not overwrite:
             self._refuse_conflicts(wanted, settings)
@@ -99,8 +102,7 @@ class ResultsFolder:
 
     def _is_done(self, entry: Entry) -> bool:
         known = self.entries.get(entry.name)
-        files = entry.files if self.state["settings"]["maps"] else [entry.picture]
-        return known is not None and known.finished and all((self.path / name).exists() for name in files)
+        return known is not None and known.finished and all((self.path / name).exists() for name in entry.files)
 
     def _refuse_conflicts(self, wanted: Sequence[Entry], settings: Mapping[str, Any]) -> None:
         earlier = self.state.get("settings", settings)
@@ -114,6 +116,8 @@ class ResultsFolder:
             known = self.entries.get(entry.name)
             if known is None:
                 new_files += entry.files
+            elif entry.has_maps and not known.has_maps and (self.path / entry.maps).exists():
+                new_files.append(entry.maps)
             elif known.finished and known.stamp != entry.stamp:
                 other = "an earlier version of " if known.stamp[0] == entry.stamp[0] else ""
                 raise DubitoError(f"{self.path / known.picture} was made from {other}{known.source}; {_OVERWRITE}.")

@@ -23,6 +23,7 @@ SCHEDULE = Schedule(hidden=16, steps=500, batch_size=4096, learning_rate=0.02)
 _NEIGHBOURHOODS = (2, 4, 16)  # in cells
 _MOST_CLASSES = 32  # past this, which class it is would be learned from too few errors
 _PIXELS_AN_IMAGE, _PIXELS_KEPT = 4096, 300_000
+_FULLY_UNFAMILIAR = 0.25  # past the novelty threshold
 _DECAY = 2.5e-3  # chosen on a drive that neither the model nor the risk had seen
 
 
@@ -37,7 +38,12 @@ class RiskModel:
     def __call__(self, prediction: ClassPrediction) -> Tensor:
         signals = _signals(prediction, self.uses_novelty, self.uses_clues)
         line = resized(self.network(signals.movedim(1, -1)).movedim(-1, 1).contiguous(), prediction.shape[2:])
-        return _log_odds(line, _doubt(prediction.confidence)).sigmoid_()
+        risk = _log_odds(line, _doubt(prediction.confidence)).sigmoid_()
+        if prediction.image_novelty is None:
+            return risk
+        # Nothing was learned about unfamiliar images, so for them the correction may not lower the risk.
+        distrust = ((prediction.image_novelty - 1) / _FULLY_UNFAMILIAR).clamp(0, 1).view(-1, *[1] * (risk.ndim - 1))
+        return risk.maximum(prediction.variation_ratio * distrust)
 
 
 class RiskSamples:

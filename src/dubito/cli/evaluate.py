@@ -10,6 +10,7 @@ import typer
 from dubito.cli.console import progress_bar
 from dubito.cli.labelled import DepthScale, SplitName, open_for
 from dubito.cli.options import Data, Model, ModelOptions, Overwrite, Seed, Smooth, keep_earlier, with_model_options
+from dubito.core.errors import DubitoError
 from dubito.core.files import replacing
 
 
@@ -31,6 +32,8 @@ def evaluate(
 ) -> None:
     """Judge a model's uncertainty on labelled data, beside the plain model."""
     report = report or (json_file.with_suffix(".html") if json_file else Path("evaluation.html"))
+    if report == json_file or report.is_dir() or (json_file and json_file.is_dir()):
+        raise DubitoError("--json and --report must be two different files, such as metrics.json and report.html.")
     from dubito.data.loader import SplitLoader
     from dubito.evaluation.comparison import compare
     from dubito.evaluation.walk import walk

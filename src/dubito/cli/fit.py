@@ -49,6 +49,8 @@ def fit(
     train, val = _splits(predictor, data, split, val_split, depth_scale, bool(unlabelled)) if data else (None, None)
     if val:
         predictor = predictor.unfitted()
+        if val.task == "classification":
+            predictor.class_names = predictor.class_names or val.class_names
     with progress_bar("Learning novelty") as advance:
         batches = SplitLoader(train, predictor.prepare, advance) if train else _prepared(predictor, unlabelled, advance)
         # Frames of a clip are too alike to set a threshold for other clips.
@@ -86,7 +88,7 @@ def _splits(
         return whole, open_for(predictor, data, val_split, depth_scale)
     if len(whole) < 3:
         raise DubitoError(f"{data} has one split of {len(whole)} images, too few to keep any back; give more.")
-    print("There is one split, so a fifth of it is kept back to calibrate on. The model must not have learned from it.")
+    print("With no val split, a fifth is kept back to calibrate on. If the model learned from it, give --val-split.")
     count = len(whole)
     back = set(range(count * 4 // 5, count) if whole.records[0].clip else range(count - 1, -1, -5))
     train, val = ([each for n, each in enumerate(whole.records) if (n in back) == side] for side in (False, True))

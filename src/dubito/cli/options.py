@@ -87,6 +87,8 @@ def parse_size(text: str) -> tuple[int, int]:
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
+    if path.parent.is_file():
+        raise DubitoError(f"{path.parent} is a file; give a folder.")
     if path.exists() and not overwrite:
         raise DubitoError(f"{path} already exists; add --overwrite to replace it, or choose another place.")
 

@@ -30,11 +30,11 @@ def run_predict(
     from dubito.batch.results import REPORT, ResultsFolder
 
     results = ResultsFolder(out)
-    entries = find_entries(inputs, results)
+    entries = find_entries(inputs, results, maps)
     predictor = options.load(model)
     failures = Failures(complain)
     with progress_bar("Predicting") as advance:
-        job = PredictJob(predictor, results, model, failures, seed, maps, smooth, advance)
+        job = PredictJob(predictor, results, model, failures, seed, smooth, advance)
         job.run(entries, overwrite)
     if (out / REPORT).exists():
         print(f"Finished {len(entries) - len(failures.messages):,} of {len(entries):,}. Open {out / REPORT}")

@@ -31,7 +31,7 @@ def rank(
     ] = None,
     frames: Annotated[Path | None, typer.Option(help="A folder to write the chosen images and frames to.")] = None,
     by: Annotated[
-        str | None, typer.Option(help="risk, total, aleatoric, epistemic or novelty.  [default: risk, else total]")
+        str | None, typer.Option(help="risk, total, aleatoric, epistemic or novelty.  [default: errors and novelty]")
     ] = None,
     every: Annotated[int, typer.Option(min=1, help="Score every Nth frame of a video.")] = 1,
     seed: Seed = 0,

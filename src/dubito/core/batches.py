@@ -1,7 +1,7 @@
 """Batches, as users' loaders give them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -29,6 +29,10 @@ class Batch:
     clips: Sequence[object] | None = None
     times: Sequence[float | None] | None = None
 
+    def copy(self) -> "Batch":
+        """To keep: a loader may fill the same tensors again."""
+        return replace(self, images=self.images.clone(), targets=None if self.targets is None else self.targets.clone())
+
     def labels(self) -> Tensor:
         if self.targets is None:
             raise DubitoError("A batch holds images but no targets; give batches of (images, targets).")
@@ -51,7 +55,7 @@ def batches_of(loader: Iterable[Any]) -> Iterator[Batch]:
 
 def repeatable(loader: Iterable[Any]) -> Iterable[Any]:
     """``loader``, or its items if it can be read only once."""
-    return list(loader) if isinstance(loader, Iterator) else loader
+    return [batch.copy() for batch in batches_of(loader)] if isinstance(loader, Iterator) else loader
 
 
 def _as_batch(item: Any) -> Batch:

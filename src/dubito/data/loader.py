@@ -55,11 +55,8 @@ def checked_for(split: Split, num_classes: int | None, class_names: Sequence[str
     if split.task == "classification" and split.class_names and num_classes:
         ids = _class_ids(split.class_names, num_classes, class_names)
         records = [replace(record, target=ids[record.target]) for record in split.records]  # type: ignore[index]
-        split = replace(
-            split,
-            records=records,
-            class_names=None if class_names or ids != [*range(num_classes)] else split.class_names,
-        )
+        in_order = ids == list(range(num_classes))
+        split = replace(split, records=records, class_names=split.class_names if in_order else None)
     split.check(num_classes)
     return split
 
@@ -73,10 +70,22 @@ def _class_ids(folders: Sequence[str], num_classes: int, class_names: Sequence[s
     known = {_plain(name): index for index, name in enumerate(class_names or ())}
     if all(_plain(folder) in known for folder in folders):
         return [known[_plain(folder)] for folder in folders]
+    if all(folder.isdecimal() for folder in folders):
+        numbers = [int(folder) for folder in folders]
+        if len(folders) == num_classes and numbers != sorted(numbers):
+            raise DubitoError(
+                "Class folder 10 comes after 9 by number, but before 2 for a model trained with ImageFolder; "
+                "give the folders in the model's order as its class names."
+            )
+        return list(range(num_classes)) if len(folders) == num_classes else numbers
     if len(folders) == num_classes:
         return list(range(num_classes))
-    if all(folder.isdecimal() for folder in folders):
-        return [int(folder) for folder in folders]
+    if num_classes == 1000:
+        from timm.data import ImageNetInfo
+
+        synsets = ImageNetInfo().label_names()
+        if set(folders) <= set(synsets):
+            return [synsets.index(folder) for folder in folders]
     unknown = next(folder for folder in folders if _plain(folder) not in known)
     raise DubitoError(
         f"There are {len(folders)} class folders for the model's {num_classes} classes, and it has no class called "

@@ -76,7 +76,7 @@ class Comparison:
             self.confidently_wrong.offer(scores.confident_error[index] * (1 + ties[index]), name, draw)
         heapq.heappush(
             self.sample,
-            (generator(first_number).random(), replace(batch, images=batch.images.clone(), targets=targets)),
+            (generator(first_number).random(), replace(batch, targets=targets).copy()),
         )
         while len(self.sample) > 1 and sum(each.images.numel() for _, each in self.sample) > _DRAWS_STUDY_VALUES:
             heapq.heappop(self.sample)

@@ -13,7 +13,7 @@ from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.stream import LONGEST_GAP
-from dubito.predictor.targets import checked_targets
+from dubito.predictor.targets import BinaryMaskCheck, checked_targets
 from dubito.video.motion import DisFlow, Motion, motion_frame
 from dubito.video.smoothing import Smoothing
 
@@ -34,6 +34,16 @@ def predicted(predictor: Predictor, batch: Batch, seed: int, **options: Any) -> 
 
 
 def walk(
+    predictor: Predictor, loader: Iterable[Any], seed: int, smooth: str | Smoothing, fps: float | None
+) -> Iterator[Step]:
+    check = BinaryMaskCheck()
+    for step in _steps(predictor, loader, seed, smooth, fps):
+        check.see(step.batch, step.prediction)
+        yield step
+    check.finish()
+
+
+def _steps(
     predictor: Predictor, loader: Iterable[Any], seed: int, smooth: str | Smoothing, fps: float | None
 ) -> Iterator[Step]:
     stream, flow = predictor.start_stream(smooth=smooth, fps=30 if fps is None else fps, seed=seed), DisFlow()

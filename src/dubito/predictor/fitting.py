@@ -24,7 +24,7 @@ from dubito.core.reservoir import Reservoir, at_pixels, pick_pixels
 from dubito.core.seeds import generator
 from dubito.posteriors.dropout import Dropout
 from dubito.predictor.request import Request
-from dubito.predictor.targets import targets_at_working_size
+from dubito.predictor.targets import BinaryMaskCheck, targets_at_working_size
 from dubito.runners.taps import Capture, Tap, choose_taps
 from dubito.tasks.classes import ClassTask
 
@@ -62,7 +62,7 @@ def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None
     val, level = repeatable(val), coverage or _DEFAULT_COVERAGE
     spread = calibration_type(predictor.task)().with_spread(*_sample_draws(predictor, batches_of(val)))
     tempered = predictor.variant(calibration=spread)
-    calibration, units = spread.completed((_labelled(tempered, batch) for batch in batches_of(val)), level)
+    calibration, units = spread.completed(_labelled(tempered, batches_of(val)), level)
     if calibration.coverage is None and coverage is not None:
         raise DubitoError(
             f"A coverage of {coverage:g} needs at least {units_needed(coverage)} independent images or clips, and "
@@ -73,15 +73,21 @@ def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None
 
 def feature_taps(predictor: "Predictor", images: Tensor) -> list[Tap]:
     """Where to read this model's features."""
+    if isinstance(predictor.model, torch.jit.ScriptModule):
+        raise DubitoError("Features cannot be read inside a TorchScript model; pass the nn.Module it was made from.")
     at_head = predictor.unfitted().variant(posterior=Dropout(where="head"), samples=1)
     at_head(images)
     (head,) = at_head.placed.where  # type: ignore[attr-defined]
     return choose_taps(predictor.model, head, lambda scout: predictor.plain().run(images, Request(capture=scout)))
 
 
-def _labelled(predictor: "Predictor", batch: Batch) -> tuple[Prediction, Batch]:
-    prediction = predictor(batch.images)
-    return prediction, replace(batch, targets=targets_at_working_size(predictor.task, batch, prediction))
+def _labelled(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tuple[Prediction, Batch]]:
+    check = BinaryMaskCheck()
+    for batch in batches:
+        prediction = predictor(batch.images)
+        check.see(batch, prediction)
+        yield prediction, replace(batch, targets=targets_at_working_size(predictor.task, batch, prediction))
+    check.finish()
 
 
 def _sample_draws(predictor: "Predictor", batches: Iterable[Batch]) -> tuple[Tensor, Tensor]:
@@ -123,7 +129,7 @@ def _opening(batches: Iterator[Batch]) -> list[Batch]:
     """The first batches of a stream, which goes on from there."""
     opening, values = [], 0
     for batch in batches:
-        opening.append(batch)
+        opening.append(batch.copy())
         values += batch.images.numel()
         if values >= _CHOICE_VALUES:
             break

@@ -15,7 +15,7 @@ from dubito.calibration.novelty import Novelty
 from dubito.calibration.opinion import SecondOpinion
 from dubito.core.errors import DubitoError
 from dubito.core.maps import cropped
-from dubito.core.prediction import Prediction
+from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.protocols import Posterior, Site, Task
 from dubito.data.frames import VideoSource, timed_frames
 from dubito.data.images import ImageSource, read_image
@@ -109,6 +109,14 @@ class Predictor:
         if not prediction.total.sum(dtype=torch.float64).isfinite():
             culprit = "its weights" if images.isfinite().all() else "the input, which holds NaN or infinity too"
             raise DubitoError(f"The model's output holds NaN or infinity; check {culprit}.")
+        if (
+            self.class_names
+            and isinstance(prediction, ClassPrediction)
+            and max(len(self.class_names), 2) != prediction.shape[1]
+        ):
+            raise DubitoError(
+                f"There are {len(self.class_names)} class names for {prediction.shape[1]} classes; give one for each."
+            )
         return self.calibration.after(prediction) if self.calibration else prediction
 
     def fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, false_alarm_rate: float = 0.05) -> Self:

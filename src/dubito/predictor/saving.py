@@ -1,6 +1,5 @@
 """A predictor to and from a saved folder."""
 
-import copy
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +13,7 @@ from dubito.adapters.base import Hints
 from dubito.checkpoints.folder import damaged, read_folder, write_folder
 from dubito.checkpoints.weights import load_weights
 from dubito.core.errors import DubitoError
+from dubito.core.modules import copied
 from dubito.data.preprocess import Preprocess
 from dubito.predictor.learned import PARTS, flattened, rebuilt
 from dubito.predictor.predictor import Predictor
@@ -62,7 +62,7 @@ def restore(folder: Path, model: nn.Module | None, overrides: dict[str, Any]) ->
                 f"dubito cannot build the architecture saved in {folder}; pass it with model=, or on the "
                 f"command line as --model file.py:function --weights {folder}."
             )
-        model = adapters.build(architecture) if model is None else copy.deepcopy(model)
+        model = adapters.build(architecture) if model is None else copied(model)
         weights = {name.removeprefix(_MODEL): tensor for name, tensor in tensors.items() if name.startswith(_MODEL)}
         load_weights(model, weights, folder)
         predictor = wrap(model, **options)

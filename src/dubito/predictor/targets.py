@@ -5,8 +5,27 @@ from torch import Tensor
 
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
-from dubito.core.prediction import Prediction
+from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.protocols import Task
+
+
+class BinaryMaskCheck:
+    """Masks of 0 and 255 would read as background and void, and every figure would leave the foreground out."""
+
+    def __init__(self) -> None:
+        self._saw_255, self._saw_foreground, self._saw_background = False, False, False
+
+    def see(self, batch: Batch, prediction: Prediction) -> None:
+        if isinstance(prediction, ClassPrediction) and prediction.map_size and prediction.shape[1] == 2:
+            self._saw_255 |= bool((batch.labels() == 255).any())
+            self._saw_foreground |= bool((batch.labels() == 1).any())
+            self._saw_background |= bool((batch.labels() == 0).any())
+
+    def finish(self) -> None:
+        if self._saw_255 and self._saw_background and not self._saw_foreground:
+            raise DubitoError(
+                "The masks hold only 0 and 255, and 255 means unlabelled; pass (masks > 0) as the targets."
+            )
 
 
 def checked_targets(task: Task, batch: Batch, prediction: Prediction) -> Tensor:

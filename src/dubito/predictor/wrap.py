@@ -1,6 +1,5 @@
 """The front door."""
 
-import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from torch import nn
 from dubito.adapters import hints_of
 from dubito.adapters.base import Hints
 from dubito.core.errors import DubitoError, first_line
+from dubito.core.modules import copied
 from dubito.data.preprocess import Preprocess
 from dubito.posteriors import POSTERIORS
 from dubito.predictor.predictor import Predictor
@@ -92,7 +92,7 @@ def on_device(model: nn.Module, device: str | torch.device | None) -> nn.Module:
         target = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
         raise DubitoError(f"Cannot use device {str(device)!r} ({first_line(error)[:60]}); try 'cpu'.") from error
-    return model if all(each.device == target for each in model.parameters()) else copy.deepcopy(model).to(target)
+    return model if all(each.device == target for each in model.parameters()) else copied(model).to(target)
 
 
 def _plain_module(model: nn.Module) -> nn.Module:

@@ -25,7 +25,8 @@ class Painter:
     """Draws predictions of a batch of one. Its colour scales never change from one picture to the next.
 
     Attributes:
-        value_range: For regression, whose units only the data shows: the values at the ends of the scale.
+        value_range: For regression, whose units only the data shows: the ends of the scale of values, and the
+            top of that of standard deviations.
     """
 
     class_names: Sequence[str] | None = None
@@ -42,7 +43,7 @@ class Painter:
         return np.hstack([_captioned(picture, "Input"), *self._values(_grey(picture), prediction)])
 
     def name(self, label: int) -> str:
-        return self.class_names[label] if label < len(self.class_names or ()) and self.class_names else str(label)
+        return self.class_names[label] if self.class_names and len(self.class_names) > 1 else str(label)
 
     def colour(self, label: int) -> legend.Colour:
         if self.palette and label < len(self.palette):
@@ -90,7 +91,7 @@ class Painter:
 
     def _spread(self, grey: np.ndarray, values: Tensor, title: str) -> np.ndarray:
         assert self.value_range
-        return _heat(grey, values, title, (self.value_range[1] - self.value_range[0]) / 4, root=True)
+        return _heat(grey, values, title, self.value_range[2], root=True)
 
     def _words(self, prediction: Prediction) -> list[str]:
         if isinstance(prediction, ClassPrediction):
@@ -112,7 +113,11 @@ def value_range(prediction: Prediction) -> list[float] | None:
         return None
     low, high = np.percentile(prediction.mean[0, 0].cpu().numpy(), (1, 99)).tolist()
     room = (high - low) / 4 or 1.0
-    return [max(low - room, 0.0) if low >= 0 else low - room, high + room]
+    return [
+        max(low - room, 0.0) if low >= 0 else low - room,
+        high + room,
+        max(room, 2 * float(prediction.total.median().sqrt())),
+    ]
 
 
 def _class_doubts(grey: np.ndarray, prediction: ClassPrediction) -> list[np.ndarray]:

@@ -88,8 +88,13 @@ class Segmentation(ClassTask):
     name: ClassVar[str] = "segmentation"
 
     def select(self, output: object, images: Tensor) -> Tensor:
+        if images.ndim not in (4, 5):
+            raise DubitoError(
+                f"The input has shape {tuple(images.shape)}; give a batch, (B, C, H, W), as from image[None]."
+            )
+
         def fits(tensor: Tensor) -> bool:
-            return 3 <= images.ndim <= 5 and tensor.ndim >= 3 and images.ndim - tensor.ndim in (0, 1)
+            return images.ndim - tensor.ndim in (0, 1)
 
         wanted = "segmentation needs (B, C, H, W); for one label an image, use task 'classification'"
         scores = pick_tensor(output, self.output_key, len(images), fits, wanted)

@@ -26,6 +26,8 @@ def pick_tensor(
     output: object, key: str | int | None, batch_size: int, fits: Callable[[Tensor], bool], wanted: str
 ) -> Tensor:
     """The tensor under ``key``; without one, the tensor that ``fits``, by a usual name or first in a tuple."""
+    if batch_size == 1 and isinstance(output, Tensor) and output.ndim < 2:
+        output = output.reshape(1, -1)  # a closing squeeze() took the batch axis too
     tensors = named_tensors(output)
     fitting = {
         name: tensor
