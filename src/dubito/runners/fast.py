@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from dubito.core.errors import DubitoError, ModelError, first_line
 from dubito.core.maps import Maps
@@ -34,7 +35,7 @@ class FastRunner:
 
     def draws(self, forward: Forward) -> Iterator[Maps]:
         """The outputs of all draws, in order and in groups."""
-        return _gathered(self._as_computed(forward))
+        return gathered(self._as_computed(forward))
 
     def _as_computed(self, forward: Forward) -> Iterator[Maps]:
         first, tape = self._plan(forward)[:2]
@@ -79,7 +80,7 @@ def _record(forward: Forward, recorder: Recorder) -> tuple[Maps, Tape | None]:
     return Maps(output[None]), tape
 
 
-def _gathered(groups: Iterator[Maps]) -> Iterator[Maps]:
+def gathered(groups: Iterator[Maps]) -> Iterator[Maps]:
     """Joins small groups, since the summary's cost for each draw falls as more of them come together."""
     held: list[Maps] = []
     for maps in groups:
@@ -143,9 +144,13 @@ def _agrees_with_plain_loop(forward: Forward) -> bool:
     forward = replace(forward, samples=max(2, forward.samples), captures=())
     first, tape = _record(forward, Recorder())
     found = (_play_or_rerun(tape, forward, 1) if tape else first).whole()[0]
-    expected = forward(1 if tape else 0)
+    return agrees(found, forward(1 if tape else 0), forward.bfloat16)
+
+
+def agrees(found: Tensor, expected: Tensor, bfloat16: bool = False) -> bool:
+    """Whether two results differ by no more than rounding."""
     if found.shape != expected.shape:
         return False
-    exact = expected.is_cpu and expected.itemsize >= 4 and not forward.bfloat16
+    exact = expected.is_cpu and expected.itemsize >= 4 and not bfloat16
     tolerance = expected.nan_to_num(0, 0, 0).abs().max() * (1e-4 if exact else 5e-2)
     return not ((found - expected).abs() > tolerance).any()

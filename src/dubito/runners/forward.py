@@ -27,6 +27,9 @@ class Observer:
     def watching(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def saw_input(self, images: Tensor) -> None:
+        """The pass is about to begin."""
+
     def saw_noise(self, noise: Noise, value: Tensor) -> None:
         """``value`` is about to enter the model."""
 
@@ -96,6 +99,7 @@ class Forward:
             for capture in self.captures if draw == 0 else ():
                 hooks.enter_context(capture.watching(self.model, self.images))
             images = self.images.clone()  # some models normalise their input in place
+            watcher.saw_input(images)
             with watcher.watching(), self.posterior.active(self.model, sampling):
                 output = self.task.select(_call(self.model, images), images)
             watcher.saw_output(output, used_generator())

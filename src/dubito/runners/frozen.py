@@ -1,18 +1,111 @@
-"""The engine of one video stream."""
+"""The engine of one video stream: the model, as it is at the first frame, in ONNX Runtime."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+import torch
+from torch import Tensor
+
+from dubito.core.errors import first_line
 from dubito.core.maps import Maps
-from dubito.runners.fast import FastRunner
-from dubito.runners.forward import Forward
+from dubito.runners.fast import FastRunner, agrees, gathered
+from dubito.runners.forward import Forward, Turn
+from dubito.runners.parts import SplitTrace, without_writes
+from dubito.runners.tape import Slot
+from dubito.runners.taps import Capture
+from dubito.runners.trace import Untraceable, trace
+
+# Past this, the fast runner gains more by playing draws together than it loses on the shared part.
+_MOST_DRAWS = 8
+# Once one kind of call is frozen, another must come this often in a row, or changing sizes would freeze each frame.
+_PATIENCE = 3
 
 
 class FrozenRunner:
+    """Gives what the plain loop gives, and turns to the fast runner for whatever it cannot freeze."""
+
     def __init__(self) -> None:
         self._fallback = FastRunner()
+        self._kind: object = None
+        self._frozen: SplitTrace | str = ""
+        self._waiting: list[object] = []
 
     def draws(self, forward: Forward) -> Iterator[Maps]:
-        return self._fallback.draws(forward)
+        frozen = self._frozen_for(forward)
+        return self._fallback.draws(forward) if isinstance(frozen, str) else gathered(_play(frozen, forward))
 
     def explain(self, forward: Forward) -> str:
-        return self._fallback.explain(forward)
+        frozen = self._frozen_for(forward)
+        if isinstance(frozen, str):
+            return f"The model is not frozen, because {frozen}. {self._fallback.explain(forward)}"
+        return "The model is frozen in ONNX Runtime: {} operations run once a frame, and {} for each draw.".format(
+            *frozen.operations
+        )
+
+    def _frozen_for(self, forward: Forward) -> SplitTrace | str:
+        """Or the reason why there is none."""
+        if not forward.images.is_cpu or forward.images.dtype != torch.float32 or forward.bfloat16:
+            return "it does not run in float32 on the CPU"
+        if forward.samples > _MOST_DRAWS:
+            return f"{forward.samples} draws are faster together"
+        kind = _kind(forward)
+        if kind != self._kind:
+            self._waiting = [each for each in self._waiting if each == kind] + [kind]
+            if self._kind is not None and len(self._waiting) < _PATIENCE:
+                return "the input has only just changed"
+            self._frozen, self._kind = _freeze(forward), kind
+        self._waiting = []
+        return self._frozen
+
+
+def _kind(forward: Forward) -> object:
+    """All that a trace depends on."""
+    taps = {tap for capture in forward.captures for tap in capture.taps.values()}
+    return (
+        forward.model,
+        forward.task,
+        forward.posterior,
+        forward.images.shape,
+        forward.seed,
+        _turn(forward).cycle,
+        taps,
+    )
+
+
+def _turn(forward: Forward) -> Turn:
+    return forward.turn or Turn(0, forward.samples)
+
+
+def _freeze(forward: Forward) -> SplitTrace | str:
+    try:
+        from dubito.runners.onnx_session import Session
+
+        frozen = SplitTrace(without_writes(trace(forward)), Session)
+        return frozen if _passes_check(frozen, forward) else "the frozen model did not match the model's own output"
+    except Untraceable as obstacle:
+        return str(obstacle)
+    except Exception as error:  # ONNX Runtime's errors share no base. A fault of the model's recurs in the fallback.
+        return f"it could not be converted ({first_line(error)})"
+
+
+def _play(frozen: SplitTrace, forward: Forward) -> Iterator[Maps]:
+    def noise_for(slot: Slot, draw: int) -> Tensor:
+        return _turn(forward).sample(frozen.noises[slot], range(draw, draw + 1))[0]
+
+    return frozen.draws(forward, noise_for)
+
+
+def _passes_check(frozen: SplitTrace, forward: Forward) -> bool:
+    """On another image and draw than were traced, which shows any value that was frozen by mistake."""
+    images = forward.images + torch.randn(forward.images.shape, generator=torch.Generator().manual_seed(0)) / 8
+    taps = [tap for capture in forward.captures for tap in capture.taps.values()]
+    ours, theirs = Capture(taps), Capture(taps)
+    forward = replace(forward, images=images, samples=1, turn=Turn(1, _turn(forward).cycle))
+    found = next(_play(frozen, replace(forward, captures=[ours]))).whole()[0]
+    expected = replace(forward, captures=[theirs])(0)
+    return (
+        agrees(found, expected)
+        and found.isfinite().equal(expected.isfinite())
+        and ours.features.keys() == theirs.features.keys()
+        and all(agrees(ours.features[tap], values) for tap, values in theirs.features.items())
+    )

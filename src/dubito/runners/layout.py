@@ -13,6 +13,11 @@ def call(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) ->
     return _REPLACEMENTS.get(op, op)(*args, **kwargs)
 
 
+def call_plainly(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """In whatever layout the arguments have."""
+    return _ANY_LAYOUT.get(op, op)(*args, **kwargs)
+
+
 def _channels_last(maps: Tensor) -> Tensor:
     """Through a flat tensor, which also mends the odd stride of a batch of one that torch reads as NCHW."""
     pixels = maps.permute(0, 2, 3, 1)
@@ -34,11 +39,11 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return torch.stack([tensor.movedim(1, -1) for tensor in tensors]).movedim(-1, 2)
 
 
+# The model's author counted on the usual layout, in which these views exist.
+_ANY_LAYOUT = {aten.view.default: aten.reshape.default, aten.view_as.default: aten.reshape_as.default}
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     **{op: _convolving(op) for op in (aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input)},
     aten.upsample_bilinear2d.vec: _upsample,
     aten.stack.default: _stack,
-    # The model's author counted on the usual layout, in which these views exist.
-    aten.view.default: aten.reshape.default,
-    aten.view_as.default: aten.reshape_as.default,
+    **_ANY_LAYOUT,
 }

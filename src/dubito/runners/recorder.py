@@ -52,6 +52,7 @@ class Recorder(Observer):
         self._noisy: dict[StorageWeakRef, _NoisyMemory] = {}
         self._constants: dict[StorageWeakRef, list[Slot]] = {}
         self._writes_through_views = False
+        self._kept: list[Slot] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -66,7 +67,7 @@ class Recorder(Observer):
         if used_generator:
             self.obstacle = "the model draws random numbers of its own"
         if self.obstacle is None:
-            self.tape = Tape(self.noises, self._steps, slot, (), self._writes_through_views).pruned()
+            self.tape = Tape(self.noises, self._steps, slot, (), self._writes_through_views, self._kept).pruned()
         self._steps, self._constants = [], {}
 
     def is_noisy(self, leaf: object) -> bool:
@@ -74,7 +75,7 @@ class Recorder(Observer):
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.operations += 1
-        if not self.noises or self.obstacle:
+        if not self._noisy or self.obstacle:
             return call(op, args, kwargs)
         written = [leaf for leaf in leaves(_written(op, args, kwargs)) if isinstance(leaf, Tensor)]
         for tensor in written:
@@ -108,7 +109,7 @@ class Recorder(Observer):
 
     def _new_slot(self, tensor: Tensor) -> Slot:
         memory = self._noisy.setdefault(_storage(tensor), _NoisyMemory())
-        return memory.views.setdefault(_geometry(tensor), Slot(tensor.shape, memory))
+        return memory.views.setdefault(_geometry(tensor), Slot(tensor.shape, memory, dtype=tensor.dtype))
 
     def _slot(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):

@@ -19,11 +19,17 @@ RESIZE_MODES = {
 }
 
 
-def optimised(tape: Tape) -> Tape:
+def shortened(tape: Tape) -> Tape:
+    """With the rewrites that suit any engine."""
     tape = _defer_resizes(tape)
+    return tape if tape.writes_through_views else _fuse_pairs(tape, _fold_batch_norm)
+
+
+def optimised(tape: Tape) -> Tape:
+    """For playing in torch."""
+    tape = shortened(tape)
     if tape.writes_through_views:
         return tape
-    tape = _fuse_pairs(tape, _fold_batch_norm)
     tape = _fuse_pairs(tape, _fold_channel_mask)
     return replace(tape, steps=[_with_channels_last_weight(step) for step in tape.steps])
 
@@ -34,7 +40,7 @@ def _defer_resizes(tape: Tape) -> Tape:
         last = tape.steps[-1]
         resizes = tape.resizes
         if last.op in RESIZE_MODES:
-            named = _named(last)
+            named = last.named()
             scale = named["scale_factors"] and tuple(named["scale_factors"])
             resize = Resize(tuple(tape.output.shape[2:]), RESIZE_MODES[last.op], named.get("align_corners"), scale)
             resizes = (resize, *resizes)
@@ -104,17 +110,11 @@ def _with_channels_last_weight(step: Step) -> Step:
     return replace(step, args=[step.args[0], weight, *step.args[2:]])
 
 
-def _named(step: Step) -> dict[str, Any]:
-    arguments = step.op._schema.arguments  # type: ignore[attr-defined]
-    defaults = {each.name: each.default_value for each in arguments}
-    return defaults | dict(zip(defaults, step.args, strict=False)) | step.kwargs
-
-
 def _constants(step: Step) -> dict[str, Any] | None:
     """The arguments after the first, by name, if no noise reaches any of them."""
     if any(slot.constant is None for slot in step.reads()[1:]):
         return None
-    return {name: value.constant if isinstance(value, Slot) else value for name, value in _named(step).items()}
+    return {name: value.constant if isinstance(value, Slot) else value for name, value in step.named().items()}
 
 
 def _constant(tensor: torch.Tensor) -> Slot:

@@ -1,7 +1,7 @@
 """The operations that noise reaches in one pass, in a form that can be run again with other noise."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class Slot:
     shape: torch.Size
     memory: object = field(default_factory=object)
     constant: Tensor | None = None
+    dtype: torch.dtype | None = None
 
 
 @dataclass(eq=False)
@@ -48,13 +49,19 @@ class Step:
     def makes(self) -> list[Slot]:
         return [result for result in self.results if isinstance(result, Slot)]
 
+    def named(self) -> dict[str, Any]:
+        """Every argument by its name in the operation's schema."""
+        arguments = self.op._schema.arguments  # type: ignore[attr-defined]
+        defaults = {each.name: each.default_value for each in arguments}
+        return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
+
 
 @dataclass
 class Tape:
     """Steps from ``noises`` to ``output``, which is still to go through ``resizes``.
 
     ``writes_through_views`` means that the result depends on which tensors share memory, so their layout
-    must stay as it was recorded.
+    must stay as it was recorded. ``kept`` are wanted besides the output.
     """
 
     noises: dict[Slot, Noise]
@@ -62,16 +69,17 @@ class Tape:
     output: Slot
     resizes: tuple[Resize, ...] = ()
     writes_through_views: bool = False
+    kept: Sequence[Slot] = ()
 
     def pruned(self) -> "Tape":
         """Without what neither the output nor a guard depends on, such as an auxiliary head."""
-        needed, steps = {self.output.memory}, []
+        needed, steps = {slot.memory for slot in (self.output, *self.kept)}, []
         for step in reversed(self.steps):
             if step.is_guard or not needed.isdisjoint([*step.writes, *(slot.memory for slot in step.makes())]):
                 steps.append(step)
                 needed.update(slot.memory for slot in step.reads())
         noises = {slot: noise for slot, noise in self.noises.items() if slot.memory in needed}
-        return Tape(noises, steps[::-1], self.output, self.resizes, self.writes_through_views)
+        return replace(self, noises=noises, steps=steps[::-1])
 
     def largest_tensor(self) -> int:
         """The most values that one draw needs in one tensor."""
@@ -79,7 +87,12 @@ class Tape:
         return max(slot.shape.numel() for slot in slots)
 
     def play(self, noise_for: Callable[[Slot], Tensor]) -> Tensor:
-        """The output of one draw. Noise is fetched when it is first read, and tensors go once they are spent."""
+        """The output of one draw."""
+        return self.play_all(noise_for)[0]
+
+    def play_all(self, noise_for: Callable[[Slot], Tensor], call: Callable[..., Any] = call) -> list[Tensor]:
+        """The output, then ``kept``. Noise is fetched when it is first read, and tensors go once they are spent."""
+        wanted = [self.output, *self.kept]
         last_reader = {slot: step for step in self.steps for slot in step.reads()}
         values: dict[Slot, Tensor] = {}
 
@@ -96,9 +109,9 @@ class Tape:
             kwargs = {name: map_leaves(fetch, value) for name, value in step.kwargs.items()}
             _store(list(leaves(call(step.op, map_leaves(fetch, step.args), kwargs))), step, values)
             for slot in step.reads():
-                if last_reader[slot] is step and slot is not self.output:
+                if last_reader[slot] is step and slot not in wanted:
                     values.pop(slot, None)
-        return fetch(self.output)
+        return [fetch(slot) for slot in wanted]
 
 
 def _store(results: list[Any], step: Step, values: dict[Slot, Tensor]) -> None:

@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import nets
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import dubito
+from benchmarks.cases import CASES
+from dubito.runners.forward import Turn
+from dubito.runners.frozen import FrozenRunner
+from dubito.runners.plain import PlainRunner
+from dubito.runners.taps import Capture, Tap
+
+
+def is_frozen(model, frames, task="segmentation", samples=1, taps=(), **options):
+    """Also asserts that every frame equals the plain loop's."""
+    predictor, runner, firsts = dubito.wrap(model, task, **options), FrozenRunner(), []
+    for index, images in enumerate([*frames, frames[-1], frames[-1]]):
+        ours, theirs = Capture(taps), Capture(taps)
+        forward = replace(predictor.forward_for(images, 3, samples), turn=Turn(4 * index, 7), captures=[ours])
+        found = torch.cat([maps.whole() for maps in runner.draws(forward)])
+        expected = torch.cat([maps.whole() for maps in PlainRunner().draws(replace(forward, captures=[theirs]))])
+        assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max())
+        assert_close(ours.features, theirs.features, rtol=0, atol=1e-4)
+        assert (ours.input_size, len(ours.features)) == (theirs.input_size, len(taps))
+        firsts.append(expected[0])
+    assert any(not firsts[-1].equal(each) for each in firsts[-3:-1]) == predictor.posterior.stochastic
+    return "is frozen" in runner.explain(forward)
+
+
+def frames(*size):
+    return [nets.images(1, *size) + 1, nets.images(1, *size, seed=1) - 1]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_benchmark_models(name):
+    assert is_frozen(CASES[name].model(), frames(64, 96), CASES[name].task)
+
+
+FREEZABLE = [
+    nets.residual_in_place,
+    nets.clean_changed_after_use,
+    nets.input_changed_in_place,
+    nets.reused_modules,
+    nets.convolution_read_twice,
+    nets.flattened_by_view,
+    nets.resized_twice,
+    nets.auxiliary_head,
+]
+
+
+@pytest.mark.parametrize("function", nets.AWKWARD)
+@pytest.mark.parametrize("samples", [1, 3])
+def test_awkward_models(function, samples):
+    assert is_frozen(nets.Custom(function), frames(), samples=samples) or function not in FREEZABLE
+
+
+LAYERS = {
+    "activations": lambda x: F.gelu(x) + F.silu(x) - F.relu6(9 * x) * F.leaky_relu(x) + F.hardtanh(x) / x.exp(),
+    "gates": lambda x: torch.add(F.hardswish(x), F.hardsigmoid(-x), alpha=2) + x.tanh().clamp(min=0.1) + x.sigmoid(),
+    "softmax": lambda x: x.softmax(1) + x.log_softmax(-1) + x.sum(1, keepdim=True) + x.mean((2, 3), keepdim=True),
+    "pools": lambda x: (
+        F.max_pool2d(x, 3, 2, 1) + F.avg_pool2d(x, 2) + F.adaptive_avg_pool2d(x, 1).expand(-1, -1, 10, 12)
+    ),
+    "pads": lambda x: F.pad(x, (1, 2, 0, 1), value=2.0) + F.pad(x, (2, 1, 1, 0), mode="replicate"),
+    "pieces": lambda x: torch.cat(x.chunk(4, 2)[::-1], 2) + torch.cat(x.split([1, 5], 1)[::-1], 1) + x[:, 1:2],
+    "tokens": lambda x: F.layer_norm(x.permute(0, 2, 3, 1), [6]).movedim(-1, 1) @ x.transpose(2, 3),
+    "groups": lambda x: F.group_norm(torch.stack([x, x * x]).sum(0), 2, torch.arange(6.0), torch.ones(6)),
+    "nearest": lambda x: F.interpolate(x, (31, 50)),
+    "bilinear": lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"),
+    "bicubic": lambda x: F.interpolate(x, (31, 50), mode="bicubic", align_corners=True),
+    "transposed": nn.ConvTranspose2d(6, 6, 3, 2, 1, 1, groups=2),
+    "same": nn.Conv2d(6, 6, (3, 5), padding="same", dilation=2),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name):
+    assert is_frozen(nets.Custom(lambda net, x: net.head(net.drop(LAYERS[name](net.stem(x))))), frames())
+
+
+@pytest.mark.parametrize("method", ["dropout", "none"])
+def test_features_are_read_before_the_model_overwrites_them(method):
+    taps = [Tap("stem", True), Tap("norm", True, channel_axis=-1), Tap("head", False)]
+    assert is_frozen(nets.Custom(nets.residual_in_place), frames(), samples=2, taps=taps, method=method)
+
+
+def test_a_new_size_is_frozen_once_it_stays():
+    assert is_frozen(nets.segmenter(), [*frames(), *frames(30, 18), *frames(), *frames(16, 16)])
+
+
+def test_a_value_smuggled_past_the_trace_is_caught():
+    def smuggle(net, x):
+        return net.head(net.drop(net.stem(x))) * float(repr(x.std())[7:12])
+
+    assert not is_frozen(nets.Custom(smuggle), frames())
+
+
+def test_many_draws_go_to_the_fast_runner():
+    assert not is_frozen(nets.segmenter(), frames(), samples=20)
+
+
+def test_a_closing_resize_is_deferred():
+    forward = dubito.wrap(nets.Custom(nets.resized_twice), "segmentation").forward_for(nets.images(), samples=1)
+    assert len(next(FrozenRunner().draws(forward)).resizes) == 2
