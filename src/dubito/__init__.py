@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from dubito.core.prediction import Prediction as Prediction
     from dubito.core.prediction import RegressionPrediction as RegressionPrediction
     from dubito.evaluation.evaluate import evaluate as evaluate
+    from dubito.exporting.export import export as export
     from dubito.predictor.loading import load as load
     from dubito.predictor.predictor import Predictor as Predictor
     from dubito.predictor.wrap import wrap as wrap
@@ -25,6 +26,7 @@ _MODULES = {
     "RegressionPrediction": "core.prediction",
     "Smoothing": "video.smoothing",
     "evaluate": "evaluation.evaluate",
+    "export": "exporting.export",
     "load": "predictor.loading",
     "wrap": "predictor.wrap",
 }

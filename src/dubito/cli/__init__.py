@@ -9,6 +9,7 @@ import typer
 from dubito.cli.console import complain
 from dubito.cli.demo import demo
 from dubito.cli.evaluate import evaluate
+from dubito.cli.export import export
 from dubito.cli.fit import fit
 from dubito.cli.predict import predict
 from dubito.cli.rank import rank
@@ -31,6 +32,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "shift": shift,
     "rank": rank,
     "train": train,
+    "export": export,
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)

@@ -1,0 +1,77 @@
+"""Draws in the plain operations that an exporter can follow."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dubito.core.maps import Maps, Region
+from dubito.runners.fast import FastRunner
+from dubito.runners.forward import Forward
+from dubito.runners.layout import call_plainly
+from dubito.runners.parts import Part, SplitTrace, without_writes
+from dubito.runners.tape import Slot, Tape
+from dubito.runners.trace import Trace, Untraceable, trace
+
+# Draws are summed in groups of about this many values, so that the graph's memory does not grow with their number.
+_GROUP_VALUES = 10_000_000
+
+
+class _Untiled(Maps):
+    """Tiles suit the cache, but each would add its own nodes to the graph."""
+
+    def tiles(self) -> Iterator[tuple[Region, Tensor]]:
+        yield (), self.whole().clone()
+
+
+class ExportRunner(FastRunner):
+    """Traces the model in its first call, and from then on only does arithmetic. All calls must be alike."""
+
+    def __init__(self) -> None:
+        self._split: SplitTrace | None = None
+        self._noises: dict[Slot, list[tuple[Tensor, float]]] = {}
+
+    def draws(self, forward: Forward) -> Iterator[Maps]:
+        if self._split is None:
+            self._split = _split(trace(forward))
+            for slot, noise in self._split.noises.items():
+                self._noises[slot] = [_packed(noise.sample(range(n, n + 1))[0]) for n in range(forward.samples)]
+        held: list[Maps] = []
+        for draw, maps in enumerate(self._split.draws(forward, self._noise), 1):
+            dense = forward.task.is_dense(maps.shape[1:], forward.images.shape)
+            held.append(maps.resized(forward.images.shape[2:]) if dense else maps)
+            if draw == forward.samples or (len(held) + 1) * torch.Size(held[0].shape).numel() > _GROUP_VALUES:
+                yield _Untiled(replace(held[0], values=torch.cat([each.values for each in held])).whole())
+                held = []
+
+    def _noise(self, slot: Slot, draw: int) -> Tensor:
+        values, scale = self._noises[slot][draw]
+        return values.float() * scale if values.dtype == torch.bool else values
+
+
+def _split(traced: Trace) -> SplitTrace:
+    for slot in {slot for step in traced.tape.steps for slot in step.reads()}:
+        if slot.constant is not None:
+            slot.constant = slot.constant.detach().clone(memory_format=torch.contiguous_format)
+    try:
+        return SplitTrace(without_writes(traced), lambda part: partial(_play, part))
+    except Untraceable:
+        # The exporter can follow writes through views. It also merges the steps that all draws repeat alike.
+        return SplitTrace(traced, lambda part: partial(_play_on_copies, part), share=False)
+
+
+def _play(part: Part, values: Mapping[Slot, Tensor]) -> Mapping[Slot, Tensor]:
+    tape = Tape({}, part.steps, part.outputs[0], kept=part.outputs[1:])
+    return dict(zip(part.outputs, tape.play_all(values.__getitem__, call_plainly), strict=True))
+
+
+def _play_on_copies(part: Part, values: Mapping[Slot, Tensor]) -> Mapping[Slot, Tensor]:
+    return _play(part, {slot: values[slot].clone() for slot in part.inputs})
+
+
+def _packed(noise: Tensor) -> tuple[Tensor, float]:
+    """A mask is stored in a byte for each unit, beside its scale."""
+    noise, scale = noise.contiguous(), float(noise.max())
+    return (noise != 0 if noise.equal((noise != 0) * scale) else noise), scale
