@@ -24,7 +24,10 @@ def converted(module: nn.Module, example: Tensor, names: Sequence[str]) -> Model
                 torch.export.export(module.eval(), (example,), strict=False),
                 input_names=["images"],
                 opset_version=op.version,
-                custom_translation_table={torch.ops.aten.exp2.default: _exp2},
+                custom_translation_table={
+                    torch.ops.aten.exp2.default: _exp2,
+                    torch.ops.prims.as_strided_scatter.default: _write_view,
+                },
                 verbose=False,
             )
     except Exception as error:  # the exporter's errors share no base
@@ -58,6 +61,13 @@ def _with_names(model: ModelProto, names: Sequence[str]) -> ModelProto:
 def _exp2(values: Any) -> Any:
     """The usual translation is a power, which is many times as slow."""
     return op.Exp(op.Mul(values, op.CastLike(math.log(2), values)))
+
+
+def _write_view(whole: Any, part: Any, size: Sequence[int], stride: Sequence[int], offset: int) -> Any:
+    """``whole`` with ``part`` written into a view of it, as by ``out[:, :2] = part``."""
+    places = torch.arange(math.prod(whole.shape)).as_strided(size, stride, offset).flatten().tolist()
+    flat = op.ScatterElements(op.Reshape(whole, [-1]), op.Constant(value_ints=places), op.Reshape(part, [-1]))
+    return op.Reshape(flat, op.Shape(whole))
 
 
 @contextmanager

@@ -40,7 +40,10 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 # The model's author counted on the usual layout, in which these views exist.
-_ANY_LAYOUT = {aten.view.default: aten.reshape.default, aten.view_as.default: aten.reshape_as.default}
+_ANY_LAYOUT: dict[Callable[..., Any], Callable[..., Any]] = {
+    aten.view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     **{op: _convolving(op) for op in (aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input)},
     aten.upsample_bilinear2d.vec: _upsample,
