@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import nets
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,9 @@ import dubito
 from benchmarks.cases import CASES
 from dubito.runners.forward import Turn
 from dubito.runners.frozen import FrozenRunner
+from dubito.runners.onnx_graph import Graph
 from dubito.runners.plain import PlainRunner
+from dubito.runners.tape import Slot
 from dubito.runners.taps import Capture, Tap
 
 
@@ -106,3 +109,14 @@ def test_many_draws_go_to_the_fast_runner():
 def test_a_closing_resize_is_deferred():
     forward = dubito.wrap(nets.Custom(nets.resized_twice), "segmentation").forward_for(nets.images(), samples=1)
     assert len(next(FrozenRunner().draws(forward)).resizes) == 2
+
+
+def test_graphs_are_valid_onnx():
+    rows, result = Slot(torch.Size([2, 300])), Slot(torch.Size([300, 2]))
+    graph = Graph([rows])
+    normed = graph.add("LayerNormalization", rows, torch.ones(300), None, axis=-1, epsilon=0.5)
+    turned = graph.add("Transpose", graph.add("Gelu", normed, approximate="tanh"), perm=[1, 0])
+    graph.bind(result, graph.add("Reshape", turned, [-1, 2]))
+    model = onnx.load_from_string(graph.model([result]))
+    onnx.checker.check_model(model, full_check=True)
+    assert [onnx.helper.get_attribute_value(each) for each in model.graph.node[0].attribute] == [-1, 0.5]

@@ -15,7 +15,7 @@ from dubito.runners.tape import Slot
 from dubito.runners.taps import Capture
 from dubito.runners.trace import Untraceable, trace
 
-# Past this, the fast runner gains more by playing draws together than it loses on the shared part.
+# Frozen draws run one by one, while the fast runner can play many as one wide layer.
 _MOST_DRAWS = 8
 # Once one kind of call is frozen, another must come this often in a row, or changing sizes would freeze each frame.
 _PATIENCE = 3
@@ -47,7 +47,7 @@ class FrozenRunner:
         if not forward.images.is_cpu or forward.images.dtype != torch.float32 or forward.bfloat16:
             return "it does not run in float32 on the CPU"
         if forward.samples > _MOST_DRAWS:
-            return f"{forward.samples} draws are faster together"
+            return f"its {forward.samples} draws can be played together"
         kind = _kind(forward)
         if kind != self._kind:
             self._waiting = [each for each in self._waiting if each == kind] + [kind]

@@ -22,7 +22,7 @@ class Session:
         options.log_severity_level = 4  # a failure comes as an exception too
         # Threads that spin between runs would take the cores from torch's.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        model = graph.model(part.outputs).SerializeToString()
+        model = graph.model(part.outputs)
         self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         self._inputs, self._outputs = graph.inputs, part.outputs
 
