@@ -6,7 +6,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/calibration.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/calibration.md", "docs/video.md"])
 def test_the_first_example_runs(page, tmp_path, monkeypatch, quick_fits):
     monkeypatch.chdir(tmp_path)
     names = {}

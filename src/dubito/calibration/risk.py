@@ -131,6 +131,9 @@ def _whole_image(probs: Tensor, doubts: Tensor, labels: Tensor) -> list[Tensor]:
 def _pooled(maps: Tensor, side: int) -> Tensor:
     if maps.ndim == 2:
         return maps
+    if maps.ndim == 4 and maps.shape[2] % side == 0:
+        # Whole rows add several times as fast as torch's pooling does.
+        return F.avg_pool2d(maps.unflatten(2, (-1, side)).mean(3), (1, min(side, maps.shape[3])), ceil_mode=True)
     pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[maps.ndim - 3]
     return pool(maps, [min(side, length) for length in maps.shape[2:]], ceil_mode=True)
 

@@ -50,14 +50,14 @@ class Preprocess:
         # Bytes resize several times as fast as floats.
         pixels = torch.from_numpy(np.array(image if image.dtype == np.uint8 else to_float(image), order="C"))
         pixels = self._resized(pixels.permute(2, 0, 1)[None])
-        return pixels / 255 if image.dtype == np.uint8 else pixels
+        return pixels.contiguous().float().div_(255) if image.dtype == np.uint8 else pixels
 
     def normalise(self, images: Tensor) -> Tensor:
         """Model input from (B, 3, H, W) RGB in 0..1."""
         if len(self.mean) == 1:
             images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
         mean, std = images.new_tensor([self.mean, self.std])[:, :, None, None]
-        return (images - mean) / std
+        return (images - mean).div_(std)
 
     def picture(self, image: Tensor) -> np.ndarray:
         """An HxWx3 uint8 picture of one (channels, H, W) model input."""

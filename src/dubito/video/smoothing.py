@@ -51,7 +51,7 @@ SMOOTHINGS: dict[str, Smoothing | None] = {
     "ema": Smoothing(math.exp(-1 / 1.25), follow_flow=False, window=5),
     "ta": Smoothing(0.8),
     "rta": Smoothing(0.8, changed_keep=0.3),
-    "flow": Smoothing(0.85, changed_keep=0.55, threshold=10),
+    "flow": Smoothing(0.8, changed_keep=0.55, threshold=10),
 }
 
 

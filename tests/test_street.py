@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import dubito
+from dubito.data.layouts import open_split
+from dubito.data.loader import SplitLoader, evenly_spaced
+from dubito.data.render import UNKNOWN, render_drive
+
+
+@pytest.fixture(scope="module")
+def street():
+    return dubito.load("street")
+
+
+def test_it_fits_in_the_package():
+    assert sum(path.stat().st_size for path in (Path(dubito.__file__).parent / "models/street").iterdir()) < 10e6
+
+
+def test_it_knows_the_street_and_not_the_animal(street):
+    *_, frame = render_drive(frames=4, fps=1, unknown_object=True)
+    out, truth = street.predict(frame.image), torch.from_numpy(frame.labels)[None]
+    assert (out.labels == truth)[truth != UNKNOWN].float().mean() > 0.9
+    assert out.novelty[truth == UNKNOWN].median() > 1.5 > 1 > out.novelty[truth != UNKNOWN].median()
+
+
+def test_on_real_frames(street, real_data):
+    frames = evenly_spaced(open_split(real_data / "camvid", "val"), 8)
+    metrics = dubito.evaluate(street, SplitLoader(frames, street.prepare))
+    assert metrics["miou"] > 0.65 and metrics["ece"] < 0.015 and metrics["auroc_risk"] > metrics["auroc_total"] + 0.02
+    assert street.predict(min((real_data / "nyuv2/train/images").iterdir())).unfamiliar
