@@ -25,14 +25,13 @@ COLUMNS = {"nll": ".3f", "kendall_tau": ".2f", "ranking_iou_30": ".2f"}
 COLUMNS |= dict.fromkeys(("accuracy", "miou", "ece", "acc_90", "iou_90", "unc_90", "freq_90", "flicker"), ".2%")
 
 
-def seconds_a_frame(predictor: dubito.Predictor, smooth: str, frames: list[object]) -> float:
-    """After two frames, in which a stream starts up."""
-    stream = predictor.start_stream(smooth=smooth, fps=FPS)
-    for frame in frames[:2]:
-        stream.push(frame)
+def seconds_a_frame(predictor: dubito.Predictor, frames: list[object], **options: object) -> float:
+    """Through ``stream``, reading the labels, after the two frames in which it starts up."""
+    outs = predictor.stream(frames, fps=FPS, **options)
+    next(outs), next(outs)
     start = time.perf_counter()
-    for frame in frames[2:]:
-        stream.push(frame).labels  # noqa: B018
+    for out in outs:
+        out.labels  # noqa: B018
     return (time.perf_counter() - start) / len(frames[2:])
 
 
@@ -55,7 +54,7 @@ def quality(clip: Split) -> None:
         for number, step in enumerate(walk(predictor, SplitLoader(clip, predictor.prepare), 0, smooth, None)):
             for scorecard in (whole, second_half) if number >= len(clip) // 2 else (whole,):
                 scorecard.add(step)
-        rate = 1 / seconds_a_frame(predictor, smooth, [example.image for example in islice(clip, 20)])
+        rate = 1 / seconds_a_frame(predictor, [example.image for example in islice(clip, 30)], smooth=smooth)
         for part, scorecard in (("all", whole), ("second half", second_half)):
             cells = (format(scorecard.result()[key], style) for key, style in COLUMNS.items())
             print(f"| {name} | {part} | {rate:.0f} |", " | ".join(cells), "|", flush=True)
@@ -71,13 +70,15 @@ def speed(clip: Split) -> None:
     print(f"The first two frames: {time.perf_counter() - start:.2f} s")
     upcoming = iter(frames[2:])
     rivals = {
-        "A streamed frame": lambda: stream.push(next(upcoming)).labels,
+        "A frame through push": lambda: stream.push(next(upcoming)).labels,
         "A plain pass of street": lambda: street.model(images),
         "A plain pass of DeepLabV3 MobileNet": lambda: deeplab(images),
         f"street on one image, {street.samples} draws": lambda: street(images).labels,
     }
     times: dict[str, list[float]] = {name: [] for name in rivals}
+    times["A frame through stream"] = []
     for _ in range(6):
+        times["A frame through stream"].append(seconds_a_frame(street, frames[:50]))
         for name, work in rivals.items():
             for _ in range(15):
                 start = time.perf_counter()

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import dubito
-from dubito.batch.predict import PredictJob
 from dubito.data.video import VideoReader, VideoWriter
+from dubito.predictor.stream import Stream
 
 
 def rows(path="out/summary.csv"):
@@ -84,14 +84,14 @@ def test_a_truncated_video_keeps_what_decoded(run, tiny):
 def test_an_interrupted_video_stays_playable_and_is_redone(run, tiny, monkeypatch):
     write_video("drive.mp4", np.arange(6) / 10)
     with monkeypatch.context() as patch:
-        calls, predict = iter(range(9)), PredictJob._predict
+        calls, predict = iter(range(9)), Stream._job_for
 
         def interrupted(*arguments):
             if next(calls) == 3:
                 raise KeyboardInterrupt
             return predict(*arguments)
 
-        patch.setattr(PredictJob, "_predict", interrupted)
+        patch.setattr(Stream, "_job_for", interrupted)
         run(f"predict drive.mp4 {tiny} --out out", status=130)
     assert len(frame_times("out/drive.mp4")) == len(rows()) == 3
     run(f"predict drive.mp4 {tiny} --out out")

@@ -31,12 +31,28 @@ def same(first, second):
 
 
 def test_a_still_scene_converges_on_all_the_draws(predictor, frames):
-    *_, last = predictor.stream(frames[:1] * 40, smooth=dubito.Smoothing(0.95))
-    *_, one_draw = predictor.stream(frames[:1] * 2, smooth=dubito.Smoothing(0))
+    *_, last = predictor.stream(frames[:1] * 40, smooth=dubito.Smoothing(0.95), samples=1)
+    *_, one_draw = predictor.stream(frames[:1] * 2, smooth=dubito.Smoothing(0), samples=1)
     *_, expected = predictor.stream(frames[:1] * 2, smooth=dubito.Smoothing(0), samples=8)
     assert (last.probs - expected.probs).abs().mean() < (one_draw.probs - expected.probs).abs().mean() / 8
     assert last.epistemic.mean() == pytest.approx(expected.epistemic.mean().item(), rel=0.15)
     assert_close(last.total, last.aleatoric + last.epistemic)
+
+
+def test_cheap_draws_do_not_ripple_and_costly_ones_take_turns(predictor, frames):
+    deep = dubito.wrap(nets.Custom(nets.reused_modules), "segmentation")
+    cheap, costly = (list(each.stream(frames[:1] * 3, smooth=dubito.Smoothing(0))) for each in (predictor, deep))
+    assert same(*cheap[1:]) and cheap[1].epistemic.mean() > 0
+    assert not same(*costly[1:])
+
+
+def test_overlapped_frames_come_in_order_even_before_a_failure(predictor, frames):
+    threads, seen = torch.get_num_threads(), []
+    with pytest.raises(DubitoError, match="shape"):
+        seen.extend(predictor.stream([*frames, np.zeros(3)]))
+    stream = predictor.start_stream()
+    assert_close([out.probs for out in seen], [stream.push(frame).probs for frame in frames])
+    assert torch.get_num_threads() == threads
 
 
 def test_frames_with_no_usable_past_equal_predict(predictor, frames):

@@ -1,9 +1,9 @@
 """Predictions for images, folders and videos, written to an output folder."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial as bound
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from PIL import Image
 from dubito.batch.failures import Failures
 from dubito.batch.results import Entry, ResultsFolder, Row
 from dubito.batch.summary import write_summary
-from dubito.core.background import done_behind, read_ahead
+from dubito.core.background import done_behind
 from dubito.core.errors import DubitoError
 from dubito.core.files import replacing
 from dubito.core.maps import Maps
@@ -83,8 +83,9 @@ class PredictJob:
 
     def _image(self, entry: Entry) -> None:
         image = read_image(entry.source)
-        prediction = self._predict(image, lambda images: self.predictor(images, seed=self.seed))
-        picture = self._painter()(image, prediction)
+        with self.failures.in_model():
+            prediction = self.predictor(self.predictor.prepare(image), seed=self.seed)
+        picture = self._picture(image, prediction)
         self.results.record(entry)
         if entry.has_maps:
             with replacing(self.results.path / entry.maps) as partial, partial.open("wb") as file:
@@ -101,22 +102,26 @@ class PredictJob:
             replacing(target, keep_if=lambda: bool(entry.rows)) as partial,
         ):
             self.results.record(entry)
-            with VideoWriter(partial, video.fps) as writer, done_behind() as queue, read_ahead(video) as frames:
-                for frame in frames:
-                    step = bound(stream.step, time=frame.time, source_size=frame.image.shape[:2])
-                    queue(self._write_frame, entry, writer, frame, self._predict(frame.image, step))
+            reading: deque[Frame] = deque()  # the stream is a few frames ahead
+
+            def frames() -> Iterator[tuple[np.ndarray, float]]:
+                for frame in video:
+                    reading.append(frame)
+                    yield frame.image, frame.time
+
+            with VideoWriter(partial, video.fps) as writer, done_behind() as queue:
+                for prediction in stream.push_all(frames(), resize=False):
+                    queue(self._write_frame, entry, writer, frame := reading.popleft(), prediction)
                     advance(min(1, frame.index / video.frame_count) if video.frame_count else 0)
 
     def _write_frame(self, entry: Entry, writer: VideoWriter, frame: Frame, prediction: Prediction) -> None:
-        writer.write(self._painter()(frame.image, prediction), frame.time)
+        writer.write(self._picture(frame.image, prediction), frame.time)
         entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction)})
 
-    def _predict(self, image: np.ndarray, run: Callable[[torch.Tensor], Prediction]) -> Prediction:
-        with self.failures.in_model():
-            prediction = run(self.predictor.prepare(image))
+    def _picture(self, image: np.ndarray, prediction: Prediction) -> np.ndarray:
         if "value_range" not in self.results.state:
             self.results.remember(value_range=value_range(prediction))
-        return prediction
+        return self._painter()(image, prediction)
 
     def _painter(self) -> Painter:
         return Painter(self.predictor.class_names, self.predictor.palette, self.results.state["value_range"])

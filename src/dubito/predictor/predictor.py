@@ -172,7 +172,9 @@ class Predictor:
             options: Those of ``start_stream``.
         """
         stream = self.start_stream(fps=fps, **options)
-        return (stream.push(image, time) for image, time in timed_frames(source))
+        if isinstance(source, int):  # reading ahead would make a live picture late
+            return (stream.push(image, time) for image, time in timed_frames(source))
+        return stream.push_all(timed_frames(source))
 
     def start_stream(
         self,
@@ -190,7 +192,7 @@ class Predictor:
             smooth: ``"flow"``, ``"rta"``, ``"ta"``, ``"ema"``, ``"none"``, or a ``Smoothing``.
             fps: For frames that come without a time.
             flow: In place of OpenCV's DIS.
-            samples: Draws for each smoothed frame. By default one, or more under 15 frames a second.
+            samples: Draws for each smoothed frame. By default four if they are cheap, else about one.
         """
         return Stream(self, smoothing_named(smooth), fps, flow, Request(seed, samples, variance))
 

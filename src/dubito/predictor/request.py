@@ -22,7 +22,7 @@ class Request:
         capture: Gets features from the first pass.
         on_draws: Gets each group of decoded draws, at the padded size. A call that starts over repeats them.
         coarse: Summarise at half the input's size, if the model's own maps are smaller still.
-        smooth: Gives the summary to take the result from.
+        conclude: Takes the result from the summary.
     """
 
     seed: int = 0
@@ -33,7 +33,7 @@ class Request:
     on_draws: Callable[[Maps], None] = lambda maps: None
     turn: Turn | None = None
     coarse: bool = False
-    smooth: Callable[[Summary, Sequence[int]], Summary] = lambda summary, padded_size: summary
+    conclude: Callable[[Summary, Sequence[int]], Prediction] = lambda summary, padded_size: summary.result()
 
 
 def summarise(
@@ -55,6 +55,6 @@ def summarise(
             kept.append(task.each_draw(maps))
         del maps  # so that one group is gone before the next is computed
     assert summary is not None
-    prediction = request.smooth(summary, images_shape[2:]).result()
+    prediction = request.conclude(summary, images_shape[2:])
     prediction = prediction.resized(images_shape[2:]) if request.coarse else prediction
     return replace(prediction, draws=torch.cat(kept) if kept else None), map_size

@@ -1,14 +1,19 @@
-"""One video's predictions: a draw or so for each frame, carried forward in time."""
+"""One video's predictions: a draw or a few for each frame, carried forward in time."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
+import torch
 from torch import Tensor
 
+from dubito.core.background import workers
 from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction
 from dubito.core.summary import Summary
@@ -17,15 +22,25 @@ from dubito.predictor.request import Request
 from dubito.runners.fast import FastRunner
 from dubito.runners.forward import Turn
 from dubito.runners.frozen import FrozenRunner
+from dubito.runners.survey import noise_is_last
 from dubito.video.motion import DisFlow, Flow, Motion, motion_frame
 from dubito.video.smoothing import SMOOTHINGS, Smoother, Smoothing
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
 
-_DRAWS_A_SECOND = 15
 # Frames further apart share too little for the past to make up for fewer draws.
 LONGEST_GAP = 0.3
+_DRAWS_A_SECOND, _CHEAP_DRAWS = 15, 4
+_FRAMES_AT_ONCE = 2
+
+
+@dataclass(frozen=True)
+class _Job:
+    """The work for one frame. One that ``overlaps`` may run beside those of its neighbours."""
+
+    run: Callable[[], Prediction]
+    overlaps: bool = False
 
 
 class Stream:
@@ -40,55 +55,86 @@ class Stream:
     ) -> None:
         if not 0 < fps < math.inf:
             raise DubitoError(f"fps is {fps}; give the number of frames a second.")
-        self._predictor = predictor
+        self._predictor, self._engine = predictor, FrozenRunner()
         self._smoothed = (
-            predictor.variant(runner=FrozenRunner()) if isinstance(predictor.runner, FastRunner) else predictor
+            predictor.variant(runner=self._engine) if isinstance(predictor.runner, FastRunner) else predictor
         )
         self._smoothing, self._interval, self._request = smoothing, 1 / fps, request
         self._flow = (flow or DisFlow()) if smoothing and smoothing.follow_flow else None
-        self._time = -self._interval
-        self._draws_taken = 0
-        self._smoother: Smoother | None = None
-        self._previous = np.empty(0)
+        self._time, self._previous = -self._interval, np.empty(0)
         self._size: tuple[int, ...] = ()
         self._padded_size: Sequence[int] = ()
+        self._smoother: Smoother | None = None
+        self._advanced = threading.Event()
+        self._advanced.set()
+        self._draws_taken = 0
+        self._draws_are_cheap: bool | None = None
 
     def push(self, frame: ImageSource, time: float | None = None) -> Any:
         """The prediction for the next frame, as ``predict`` gives it. ``time`` is in seconds."""
-        pixels = read_image(frame)
-        return self.step(self._predictor.prepare(pixels), time, pixels.shape[:2]).resized(pixels.shape[:2])
+        return self._job_for(read_image(frame), time, resize=True).run()
 
-    def step(self, images: Tensor, time: float | None = None, source_size: Sequence[int] = ()) -> Prediction:
+    def step(self, images: Tensor, time: float | None = None) -> Prediction:
         """The same for the tensor that the model takes, a batch of one."""
-        time = self._time + self._interval if time is None else time
-        seconds, self._time = time - self._time, time
-        if self._smoothing is None:
-            return self._predictor.run(images, replace(self._request, samples=None))
-        if images.ndim != 4 or len(images) != 1:
-            raise DubitoError(f"A frame has shape {tuple(images.shape)}; smoothing takes one image at a time.")
-        previous, self._previous = self._previous, motion_frame(self._predictor.preprocess.picture(images[0]))
-        size, self._size = self._size, (*images.shape, *source_size)
-        # If this frame fails, the next one starts afresh.
-        smoother, self._smoother = self._smoother, None
-        if smoother and size == self._size and 0 < seconds <= LONGEST_GAP:
-            motion = Motion(self._padded(previous, images), self._padded(self._previous, images), self._flow)
-            if not motion.is_cut():
-                return self._continue(images, smoother, seconds, motion)
-        return self._begin(images)
+        return self._job(images, time, ()).run()
 
     def reset(self) -> None:
         """Forget the past, as at a cut."""
         self._smoother = None
 
+    def push_all(self, frames: Iterable[tuple[ImageSource, float | None]], resize: bool = True) -> Iterator[Any]:
+        """``push`` for each frame, reading up to two ahead: a frame's small steps leave cores free for the next.
+
+        Args:
+            resize: Give the maps at the frames' size, and not at the working size.
+        """
+        waiting: deque[Future[Prediction]] = deque()
+        with workers(_FRAMES_AT_ONCE + 1, torch.get_num_threads() // _FRAMES_AT_ONCE) as pool:
+            try:
+                for frame, time in frames:
+                    job = pool.submit(self._job_for, read_image(frame), time, resize).result()
+                    if job.overlaps:
+                        waiting.append(pool.submit(job.run))
+                    while len(waiting) > (_FRAMES_AT_ONCE if job.overlaps else 0):
+                        waiting[0].result()  # if it failed, it stays first, and no later frame is given
+                        yield waiting.popleft().result()
+                    if not job.overlaps:
+                        yield job.run()
+            except Exception:
+                yield from (each.result() for each in waiting)  # a damaged file keeps the frames before the damage
+                raise
+            yield from (each.result() for each in waiting)
+
+    def _job_for(self, pixels: np.ndarray, time: float | None, resize: bool) -> _Job:
+        job, size = self._job(self._predictor.prepare(pixels), time, pixels.shape[:2]), pixels.shape[:2]
+        return replace(job, run=lambda: job.run().resized(size)) if resize else job
+
+    def _job(self, images: Tensor, time: float | None, source_size: Sequence[int]) -> _Job:
+        time = self._time + self._interval if time is None else time
+        seconds, self._time = time - self._time, time
+        if self._smoothing is None:
+            return _Job(lambda: self._predictor.run(images, replace(self._request, samples=None)))
+        if images.ndim != 4 or len(images) != 1:
+            raise DubitoError(f"A frame has shape {tuple(images.shape)}; smoothing takes one image at a time.")
+        previous, self._previous = self._previous, motion_frame(self._predictor.preprocess.picture(images[0]))
+        size, self._size = self._size, (*images.shape, *source_size)
+        smoother, self._smoother = self._smoother, None
+        if smoother and size == self._size and 0 < seconds <= LONGEST_GAP:
+            motion = Motion(self._padded(previous, images), self._padded(self._previous, images), self._flow)
+            if not motion.is_cut():
+                self._smoother = smoother
+                return self._continuing(images, smoother, seconds, motion)
+        return _Job(lambda: self._begin(images))
+
     def _begin(self, images: Tensor) -> Prediction:
         summaries = []
 
-        def keep(summary: Summary, padded_size: Sequence[int]) -> Summary:
+        def keep(summary: Summary, padded_size: Sequence[int]) -> Prediction:
             summaries.append(summary)
             self._padded_size = padded_size
-            return summary
+            return summary.result()
 
-        prediction = self._predictor.run(images, replace(self._request, samples=None, smooth=keep))
+        prediction = self._predictor.run(images, replace(self._request, samples=None, conclude=keep))
         assert self._smoothing
         if prediction.map_size or not self._smoothing.follow_flow:
             self._smoother = Smoother(self._smoothing, summaries[-1])
@@ -98,20 +144,40 @@ class Stream:
             raise DubitoError("Smoothing along the flow needs a model that gives maps; use smooth='ema' or 'none'.")
         return prediction
 
-    def _continue(self, images: Tensor, smoother: Smoother, seconds: float, motion: Motion) -> Prediction:
+    def _continuing(self, images: Tensor, smoother: Smoother, seconds: float, motion: Motion) -> _Job:
+        earlier, self._advanced = self._advanced, (advanced := threading.Event())
+
+        def conclude(summary: Summary, _: Sequence[int]) -> Prediction:
+            earlier.wait()
+            prediction = smoother.advance(summary, seconds, motion).result()
+            advanced.set()
+            return prediction
+
+        def run() -> Prediction:
+            try:
+                return self._smoothed.run(images, request)
+            except BaseException:
+                self.reset()
+                raise
+            finally:
+                advanced.set()
+
+        samples, turn = self._draws(images, seconds)
+        request = replace(self._request, samples=samples, turn=turn, coarse=True, conclude=conclude)
+        # The call that freezes the model must run alone, and so must any that needs the model itself.
+        return _Job(run, overlaps=self._engine.is_frozen_for(samples, self._padded_size))
+
+    def _draws(self, images: Tensor, seconds: float) -> tuple[int, Turn]:
+        """Masks that change make the uncertainty ripple, so where draws are cheap every frame gets the same few."""
         cycle = self._predictor.samples
+        if self._request.samples is None and self._draws_are_cheap is None:
+            blank = images.new_zeros(*images.shape[:2], *self._padded_size).to(self._predictor.device)
+            self._draws_are_cheap = noise_is_last(self._predictor.forward_for(blank))
+        if self._draws_are_cheap:
+            return min(cycle, _CHEAP_DRAWS), Turn(0, min(cycle, _CHEAP_DRAWS))
         samples = self._request.samples or min(cycle, max(1, round(seconds * _DRAWS_A_SECOND)))
-        request = replace(
-            self._request,
-            samples=samples,
-            turn=Turn(self._draws_taken, max(cycle, samples)),
-            coarse=True,
-            smooth=lambda summary, _: smoother.advance(summary, seconds, motion),
-        )
-        prediction = self._smoothed.run(images, request)
         self._draws_taken += samples
-        self._smoother = smoother
-        return prediction
+        return samples, Turn(self._draws_taken - samples, max(cycle, samples))
 
     def _padded(self, frame: np.ndarray, images: Tensor) -> np.ndarray:
         """The summary covers the padding too."""

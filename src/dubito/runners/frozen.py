@@ -1,6 +1,6 @@
 """The engine of one video stream: the model, as it is at the first frame, in ONNX Runtime."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -28,11 +28,16 @@ class FrozenRunner:
         self._fallback = FastRunner()
         self._kind: object = None
         self._frozen: SplitTrace | str = ""
+        self._size: tuple[int, ...] = ()
         self._waiting: list[object] = []
 
     def draws(self, forward: Forward) -> Iterator[Maps]:
         frozen = self._frozen_for(forward)
         return self._fallback.draws(forward) if isinstance(frozen, str) else gathered(_play(frozen, forward))
+
+    def is_frozen_for(self, samples: int, size: Sequence[int]) -> bool:
+        """Whether another call like the last, on images of ``size``, needs neither the model nor its lock."""
+        return self._size == tuple(size) and samples <= _MOST_DRAWS and not isinstance(self._frozen, str)
 
     def explain(self, forward: Forward) -> str:
         frozen = self._frozen_for(forward)
@@ -53,7 +58,7 @@ class FrozenRunner:
             self._waiting = [each for each in self._waiting if each == kind] + [kind]
             if self._kind is not None and len(self._waiting) < _PATIENCE:
                 return "the input has only just changed"
-            self._frozen, self._kind = _freeze(forward), kind
+            self._frozen, self._kind, self._size = _freeze(forward), kind, tuple(forward.images.shape[2:])
         self._waiting = []
         return self._frozen
 

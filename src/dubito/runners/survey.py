@@ -5,10 +5,13 @@ from functools import partial
 
 from torch import Tensor, jit
 
-from dubito.core.errors import ModelError
+from dubito.core.errors import DubitoError, ModelError
 from dubito.core.protocols import Noise, Site
 from dubito.runners.forward import Forward, NoNoise, Observer
+from dubito.runners.layout import aten
 from dubito.runners.recorder import Recorder
+
+_LAYERS = {aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input, aten.linear.default}
 
 
 class _SiteNamer(Observer):
@@ -42,6 +45,15 @@ def survey(forward: Forward) -> list[Site]:
     except ModelError:
         return _named_sites(forward, Observer())
     return [site for site in sites if recorder.tape is None or site.noise in recorder.tape.noises.values()]
+
+
+def noise_is_last(forward: Forward) -> bool:
+    """Whether a draw repeats at most one layer, and so costs next to nothing."""
+    try:
+        forward(0, recorder := Recorder())
+    except DubitoError:
+        return False
+    return recorder.tape is not None and sum(step.op in _LAYERS for step in recorder.tape.steps) <= 1
 
 
 def _named_sites(forward: Forward, observer: Observer) -> list[Site]:
