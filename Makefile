@@ -17,6 +17,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.draws
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.metrics
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,10 +1,11 @@
-"""The novelty figures of ``street``. Run it with ``python -m benchmarks.street DATA``.
+"""Novelty, and the cost of metrics, for ``street``. Run it with ``python -m benchmarks.street DATA``.
 
 ``DATA`` holds ``camvid``, ``nyuv2`` and ``voc``. Half of the pasted objects served in designing the score, so only the
 other half is used here.
 """
 
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,28 @@ from dubito.core.labels import IGNORE
 from dubito.data.files import find_inputs
 from dubito.data.images import read_image
 from dubito.data.layouts import open_split
+from dubito.data.loader import SplitLoader, evenly_spaced
 from dubito.metrics import ScoreHistogram
 
 WHITE_BORDER = 8
 
 
-def main(data: Path) -> None:
+def metrics_overhead(data: Path) -> None:
+    predictor = dubito.load("street")
+    frames = SplitLoader(evenly_spaced(open_split(data / "camvid", "val"), 30), predictor.prepare)
+    batches, seconds = [(batch.images, batch.targets) for batch in frames], np.zeros(2)
+    predictor(batches[0][0])
+    for _ in range(3):
+        start = time.perf_counter()
+        for images, _ in batches:
+            predictor(images)
+        middle = time.perf_counter()
+        dubito.evaluate(predictor, batches)
+        seconds += middle - start, time.perf_counter() - middle
+    print(f"evaluate takes {seconds[1] / seconds[0] - 1:.0%} longer than predicting")
+
+
+def novelty(data: Path) -> None:
     # Novelty is read ahead of the dropout, so one draw gives the same as thirty.
     predictor = dubito.load("street", samples=1)
     objects = cut_objects(data / "voc")[1::2]
@@ -50,4 +67,5 @@ def main(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    metrics_overhead(Path(sys.argv[1]))
+    novelty(Path(sys.argv[1]))

@@ -25,6 +25,13 @@ def test_it_knows_the_street_and_not_the_animal(street):
     assert out.novelty[truth == UNKNOWN].median() > 1.5 > 1 > out.novelty[truth != UNKNOWN].median()
 
 
+def test_a_still_stream_agrees_with_predict(street):
+    image = next(render_drive(frames=1, unknown_object=True)).image
+    first, _, later = street.stream([image] * 3)
+    assert (first.labels == later.labels).float().mean() > 0.99
+    assert (first.risk - later.risk).abs().mean() < 0.01 and (first.novelty - later.novelty).abs().mean() < 0.02
+
+
 def test_on_real_frames(street, real_data):
     frames = evenly_spaced(open_split(real_data / "camvid", "val"), 8)
     metrics = dubito.evaluate(street, SplitLoader(frames, street.prepare))

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from torch.distributions import Categorical
 from torch.testing import assert_close
 
-from dubito.core.maps import Maps, Resize
+from dubito.core.maps import Maps, Resize, resized
+from dubito.core.prediction import resize_maps
 from dubito.core.summary import ClassSummary, RegressionSummary
 
 LIKE = torch.empty(0)
@@ -97,3 +98,9 @@ def test_enlarging_inside_the_summary_equals_enlarging_first(scale):
     summary.add(maps)
     found, expected = summary.result(), class_summary(maps.whole()).result()
     assert_close((found.probs, found.epistemic), (expected.probs, expected.epistemic), atol=3e-6 * scale, rtol=0)
+
+
+@given(st.tuples(st.integers(1, 40), st.integers(1, 40)))
+def test_resizing_a_prediction_equals_torch_bilinear(size):
+    maps = torch.rand(2, 3, 12, 16, generator=torch.Generator().manual_seed(0))
+    assert_close(resize_maps(maps, size), resized(maps, size), atol=1e-5, rtol=0)

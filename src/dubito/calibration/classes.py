@@ -32,7 +32,7 @@ class ClassCalibration:
     def after(self, prediction: Prediction) -> Prediction:
         assert isinstance(prediction, ClassPrediction)
         risk = self.risk(prediction) if self.risk else None
-        return replace(prediction, risk=risk, set_limit=self.set_limit, mask_limits=self.mask_limits)
+        return prediction.with_added(risk=risk, set_limit=self.set_limit, mask_limits=self.mask_limits)
 
     def describe(self) -> str:
         return f"temperature {self.temperature:.3g}" + (", risk" if self.risk else "")

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dubito.core.maps import lengths
+
 _CENTRES = 64
 _ROWS_A_CENTRE = 50
 _ROUNDS = 8
@@ -48,4 +50,4 @@ class Density:
 
 def _directions(rows: Tensor) -> Tensor:
     """A few features, as from a tiny model, have too little direction to go by."""
-    return F.normalize(rows, dim=-1) if rows.shape[-1] >= 8 else rows
+    return rows / lengths(rows, -1) if rows.shape[-1] >= 8 else rows

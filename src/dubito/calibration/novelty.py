@@ -7,12 +7,11 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.calibration.density import Density
 from dubito.core.errors import DubitoError
-from dubito.core.maps import has_aspect, resized
+from dubito.core.maps import has_aspect, pooled, resized
 from dubito.core.prediction import Prediction
 from dubito.core.reservoir import Reservoir
 from dubito.core.seeds import generator
@@ -119,9 +118,7 @@ def _cells(features: Tensor) -> Tensor:
     """(B, *, D) from (B, D, *), pooled and narrowed so that scoring stays cheap."""
     spatial = features.shape[2:]
     if len(spatial) in (2, 3) and spatial.numel() > _MOST_CELLS:
-        step = math.ceil((spatial.numel() / _MOST_CELLS) ** (1 / len(spatial)))
-        pool = F.avg_pool2d if len(spatial) == 2 else F.avg_pool3d
-        features = pool(features, [min(step, length) for length in spatial], ceil_mode=True)
+        features = pooled(features, math.ceil((spatial.numel() / _MOST_CELLS) ** (1 / len(spatial))))
     return narrowed(features.movedim(1, -1), _WIDEST)
 
 

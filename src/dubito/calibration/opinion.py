@@ -17,7 +17,7 @@ from dubito.calibration.network import Schedule, SmallNetwork, fit_network
 from dubito.calibration.novelty import narrowed
 from dubito.calibration.risk import CELL
 from dubito.core.labels import IGNORE
-from dubito.core.maps import cropped, has_aspect, resized
+from dubito.core.maps import cropped, has_aspect, lengths, resized
 from dubito.core.reservoir import Reservoir, at_pixels, pick_pixels
 from dubito.core.seeds import generator
 from dubito.runners.taps import Capture, Tap
@@ -38,7 +38,7 @@ class SecondOpinion:
         if not capture.features.keys() >= set(self.taps):
             return None
         logits = self.network(_encoded(capture, self.taps).movedim(1, -1)).movedim(-1, 1).contiguous()
-        strength = capture.features[self.taps[0]].movedim(1, -1).norm(dim=-1).add_(1e-5).log_()[:, None]
+        strength = lengths(capture.features[self.taps[0]], 1).add_(1e-5).log_()
         cells = [math.ceil(length / CELL) for length in capture.input_size]
         clues = torch.cat([resized(logits, cells).softmax(1), resized(strength, cells)], 1)
         return cropped(clues, [math.ceil(length / CELL) for length in size])
@@ -81,4 +81,4 @@ def _encoded(capture: Capture, taps: Sequence[Tap]) -> Tensor:
     """(B, D, *) directions of the encoder's maps, side by side on the finest of their grids."""
     maps = [narrowed(capture.features[tap].movedim(1, -1), _WIDEST).movedim(-1, 1) for tap in taps[1:]]
     grid = max(each.shape[2:] for each in maps)
-    return torch.cat([resized(F.normalize(each, dim=1) * math.sqrt(each.shape[1]), grid) for each in maps], 1)
+    return torch.cat([resized(each * (math.sqrt(each.shape[1]) / lengths(each, 1)), grid) for each in maps], 1)

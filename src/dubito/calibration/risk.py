@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dubito.calibration.network import Schedule, SmallNetwork, fit_network
 from dubito.core.errors import DubitoError
-from dubito.core.maps import resized
+from dubito.core.maps import pooled, resized
 from dubito.core.prediction import ClassPrediction
 from dubito.core.reservoir import Reservoir, at_pixels, pick_pixels
 from dubito.core.seeds import generator
@@ -91,9 +91,9 @@ def _signals(prediction: ClassPrediction, uses_novelty: bool, uses_clues: bool) 
     """(B, D, *) for each cell."""
     if (uses_novelty and prediction.novelty is None) or (uses_clues and prediction.clues is None):
         raise DubitoError("The risk was learned with features that this call did not give; calibrate again.")
-    probs = _pooled(prediction.probs, CELL)
+    probs = pooled(prediction.probs, CELL // prediction.stride)
     scores = [prediction.total, prediction.epistemic, *([prediction.novelty] if uses_novelty else [])]
-    doubts = _pooled(torch.stack(scores, 1), CELL)  # type: ignore[arg-type]
+    doubts = pooled(torch.stack(scores, 1), CELL // prediction.stride)  # type: ignore[arg-type]
     best, labels = probs.max(1, keepdim=True)
     signals = [_log(doubts), _doubt(best), best - probs.scatter(1, labels, 0).amax(1, keepdim=True)]
     if probs.shape[1] <= _MOST_CLASSES:
@@ -111,7 +111,7 @@ def _neighbourhood(probs: Tensor, doubts: Tensor, labels: Tensor) -> list[Tensor
     """How well the surroundings agree and how unsure they are, and in the widest, what they are."""
     signals, classes, around = [], probs.shape[1], torch.cat([probs, doubts[:, :2]], 1)
     for side in _NEIGHBOURHOODS:
-        smooth = resized(_pooled(around, side), probs.shape[2:])
+        smooth = resized(pooled(around, side), probs.shape[2:])
         signals += [_doubt(smooth.gather(1, labels)), _log(smooth[:, classes:])]
     return [*signals, smooth[:, :classes].sqrt()] if classes <= _MOST_CLASSES else signals
 
@@ -126,16 +126,6 @@ def _whole_image(probs: Tensor, doubts: Tensor, labels: Tensor) -> list[Tensor]:
     of_class = [_log(each).gather(1, flat).view_as(labels) for each in (areas, entropies / (areas + 1e-6))]
     height = torch.linspace(-1, 1, probs.shape[2]).to(probs).view(1, 1, -1, *[1] * (probs.ndim - 3))
     return [_log(doubts.mean(spatial, keepdim=True)), *of_class, height.expand_as(labels)]
-
-
-def _pooled(maps: Tensor, side: int) -> Tensor:
-    if maps.ndim == 2:
-        return maps
-    if maps.ndim == 4 and maps.shape[2] % side == 0:
-        # Whole rows add several times as fast as torch's pooling does.
-        return F.avg_pool2d(maps.unflatten(2, (-1, side)).mean(3), (1, min(side, maps.shape[3])), ceil_mode=True)
-    pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[maps.ndim - 3]
-    return pool(maps, [min(side, length) for length in maps.shape[2:]], ceil_mode=True)
 
 
 def _log(values: Tensor) -> Tensor:

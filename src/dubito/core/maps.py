@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import product
 
 import torch
@@ -110,6 +110,23 @@ class Maps:
 def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
     """(B, K, *) maps at ``size``, by linear interpolation."""
     return maps if maps.shape[2:] == tuple(size) else Resize(tuple(size), _LINEAR_MODES[len(size)])(maps)
+
+
+def pooled(maps: Tensor, side: int) -> Tensor:
+    """Means of (B, K, *) maps over cells of that ``side``. Those at the far edges may be smaller."""
+    if maps.ndim == 2:
+        return maps
+    if maps.ndim == 4 and maps.is_contiguous() and maps.shape[2] % side == maps.shape[3] % side == 0:
+        # Adding whole rows and columns is twice as fast as torch's pooling is in this layout.
+        rows = reduce(torch.add, (maps[:, :, start::side] for start in range(side)))
+        return reduce(torch.add, (rows[..., start::side] for start in range(side))) / side**2
+    pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[maps.ndim - 3]
+    return pool(maps, [min(side, length) for length in maps.shape[2:]], ceil_mode=True)
+
+
+def lengths(maps: Tensor, axis: int) -> Tensor:
+    """Of the vectors along ``axis``, never 0. torch's own norm is slow unless that axis is innermost in memory."""
+    return maps.square().sum(axis, keepdim=True).sqrt_().clamp_(min=1e-12)
 
 
 def cropped(maps: Tensor, size: Sequence[int]) -> Tensor:

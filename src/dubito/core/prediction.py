@@ -1,10 +1,12 @@
 """What a predictor returns."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
+import cv2
 import torch
 from torch import Tensor
 
@@ -25,6 +27,7 @@ class Prediction:
         image_novelty: (B,) novelty of each whole image. Above 1, it counts as unfamiliar.
         clues: What the features say of each cell of pixels, for ``risk`` to read.
         draws: (S, B, C, *) probabilities or means of every draw, if they were asked for.
+        stride: Input pixels to one of its own. It is above 1 only inside a stream.
     """
 
     aleatoric: Tensor
@@ -34,6 +37,7 @@ class Prediction:
     image_novelty: Tensor | None = None
     clues: Tensor | None = field(default=None, repr=False)
     draws: Tensor | None = None
+    stride: int = field(default=1, repr=False)
 
     @cached_property
     def total(self) -> Tensor:
@@ -61,6 +65,12 @@ class Prediction:
         names = ("risk", "total", "aleatoric", "epistemic", "novelty")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
+    def with_added(self, **added: Any) -> Self:
+        """With fields that nothing else derives from, so that what was already derived is kept."""
+        other = copy.copy(self)
+        vars(other).update(added)
+        return other
+
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """This prediction with ``change`` applied to each tensor but ``image_novelty``, and with no clues."""
         values = {each.name: getattr(self, each.name) for each in fields(self)} | {"image_novelty": None, "clues": None}
@@ -69,7 +79,9 @@ class Prediction:
 
     def resized(self, size: Sequence[int]) -> Self:
         """This prediction with its 2-D maps at (H, W) ``size``."""
-        return self if self.map_size in ((), tuple(size)) else self.map(lambda maps: resize_maps(maps, size))
+        if self.map_size in ((), tuple(size)):
+            return self
+        return self.map(lambda maps: resize_maps(maps, size)).with_added(stride=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +181,14 @@ def surprise(probs: Tensor) -> Tensor:
 
 def resize_maps(maps: Tensor, size: Sequence[int]) -> Tensor:
     """Bilinear resizing of the last two axes. Being linear, it keeps total = aleatoric + epistemic."""
-    return resized(maps.reshape(1, -1, *maps.shape[-2:]), size).reshape(*maps.shape[:-2], *size)
+    planes = maps.reshape(1, -1, *maps.shape[-2:])
+    if maps.shape[-2:] == tuple(size) or not maps.is_cpu:
+        return resized(planes, size).reshape(*maps.shape[:-2], *size)
+    # OpenCV computes the same, twice as fast as torch does for planes.
+    result = maps.new_empty(*maps.shape[:-2], *size)
+    for plane, target in zip(planes[0].numpy(), result.view(-1, *size).numpy(), strict=True):
+        cv2.resize(plane, (size[1], size[0]), target)
+    return result
 
 
 def _calibrated(limit: float | None) -> float:

@@ -1,6 +1,7 @@
 """The predictor."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -270,7 +271,8 @@ class Predictor:
         if self.novelty:
             prediction = self.novelty.added_to(prediction, own.features)
         if map_size and images.shape[2:] != size:
-            prediction = prediction.map(lambda maps: cropped(maps, size).contiguous())
+            kept = [math.ceil(length / prediction.stride) for length in size]
+            prediction = prediction.map(lambda maps: cropped(maps, kept).contiguous())
         if self.second_opinion:
             prediction = replace(prediction, clues=self.second_opinion.clues(own, size))
         return prediction, map_size

@@ -21,7 +21,7 @@ class Request:
     Attributes:
         capture: Gets features from the first pass.
         on_draws: Gets each group of decoded draws, at the padded size. A call that starts over repeats them.
-        coarse: Summarise at half the input's size, if the model's own maps are smaller still.
+        coarse: Give the maps at half the input's size, if the model's own are no larger.
         conclude: Takes the result from the summary.
     """
 
@@ -40,13 +40,13 @@ def summarise(
     groups: Iterable[Maps], task: Task, images_shape: Sequence[int], request: Request, adjust: Callable[[Maps], Maps]
 ) -> tuple[Prediction, Sequence[int] | None]:
     """The prediction from groups of draws, and the size of the model's own maps if it makes any."""
-    summary, map_size, kept = None, None, []
+    summary, map_size, kept, stride = None, None, [], 1
     for maps in groups:
         if task.is_dense(maps.shape[1:], images_shape):
             map_size = maps.shape[3:]
-            half = [math.ceil(length / 2) for length in images_shape[2:]]
-            is_small = len(half) == 2 and maps.values.shape[3:].numel() <= math.prod(half)
-            maps = maps.resized(half if request.coarse and is_small else images_shape[2:])
+            is_small = len(map_size) == 2 and 4 * maps.values.shape[3:].numel() <= 1.1 * math.prod(images_shape[2:])
+            stride = 2 if request.coarse and is_small else 1
+            maps = maps.resized([math.ceil(length / stride) for length in images_shape[2:]])
         maps = adjust(task.decode(maps))
         summary = summary or task.summary(maps, request.variance)
         summary.add(maps)
@@ -56,5 +56,4 @@ def summarise(
         del maps  # so that one group is gone before the next is computed
     assert summary is not None
     prediction = request.conclude(summary, images_shape[2:])
-    prediction = prediction.resized(images_shape[2:]) if request.coarse else prediction
-    return replace(prediction, draws=torch.cat(kept) if kept else None), map_size
+    return replace(prediction, stride=stride, draws=torch.cat(kept) if kept else None), map_size

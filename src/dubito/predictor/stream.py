@@ -76,7 +76,8 @@ class Stream:
 
     def step(self, images: Tensor, time: float | None = None) -> Prediction:
         """The same for the tensor that the model takes, a batch of one."""
-        return self._job(images, time, ()).run()
+        prediction = self._job(images, time, ()).run()
+        return prediction.resized(images.shape[2:]) if prediction.stride > 1 else prediction
 
     def reset(self) -> None:
         """Forget the past, as at a cut."""
@@ -106,8 +107,16 @@ class Stream:
             yield from (each.result() for each in waiting)
 
     def _job_for(self, pixels: np.ndarray, time: float | None, resize: bool) -> _Job:
-        job, size = self._job(self._predictor.prepare(pixels), time, pixels.shape[:2]), pixels.shape[:2]
-        return replace(job, run=lambda: job.run().resized(size)) if resize else job
+        images = self._predictor.prepare(pixels)
+        job = self._job(images, time, pixels.shape[:2])
+
+        def run() -> Prediction:
+            prediction = job.run().resized(pixels.shape[:2] if resize else images.shape[2:])
+            # Found now, since torch in the caller's thread would have to fight the workers for the cores.
+            getattr(prediction, "labels", None)
+            return prediction
+
+        return replace(job, run=run)
 
     def _job(self, images: Tensor, time: float | None, source_size: Sequence[int]) -> _Job:
         time = self._time + self._interval if time is None else time

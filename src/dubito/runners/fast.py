@@ -1,7 +1,6 @@
 """One real pass, then only what the noise reaches for every other draw."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -32,6 +31,8 @@ class FastRunner:
     def __init__(self) -> None:
         self._trusted: bool | None = None
         keep_freed_memory()
+        # Where vmap has no rule for a step it loops over the draws, and would print a warning each time.
+        torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
 
     def draws(self, forward: Forward) -> Iterator[Maps]:
         """The outputs of all draws, in order and in groups."""
@@ -118,10 +119,8 @@ def _play(tape: Tape, forward: Forward, draws: range) -> Maps:
         if len(draws) == 1:
             return Maps(tape.play(lambda slot: tape.noises[slot].sample(draws)[0])[None], tape.resizes)
         noises = {slot: noise.sample(draws) for slot, noise in tape.noises.items()}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over that one step
-            outputs = torch.vmap(lambda *values: tape.play(dict(zip(noises, values, strict=True)).__getitem__))
-            return Maps(outputs(*noises.values()), tape.resizes)
+        outputs = torch.vmap(lambda *values: tape.play(dict(zip(noises, values, strict=True)).__getitem__))
+        return Maps(outputs(*noises.values()), tape.resizes)
 
 
 def _play_or_rerun(tape: Tape, forward: Forward, draw: int) -> Maps:
