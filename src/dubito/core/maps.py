@@ -19,6 +19,7 @@ _TILE_VALUES = {"cpu": 800_000}
 _ACCELERATOR_TILE_VALUES = 32_000_000
 # A longer side would spend most of its matrix product on zeros.
 _LARGEST_CPU_TILE = (64, 160)
+_BY_ROWS, _BACK = (1, 3, 0, 2, 4), (2, 0, 3, 1, 4)
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
@@ -66,6 +67,12 @@ class Maps:
             return self
         return Maps(self.values, (*self.resizes, Resize(tuple(size), _LINEAR_MODES[len(size)])))
 
+    def copied_values(self) -> Tensor:
+        """A copy to work on, laid out as ``tiles`` reads it."""
+        order, back = (_BY_ROWS, _BACK) if self.values.ndim == 5 and self.resizes else [range(self.values.ndim)] * 2
+        copy = self.values.permute(*order).to(self.dtype, memory_format=torch.contiguous_format, copy=True)
+        return copy.permute(*back)
+
     def whole(self) -> Tensor:
         """Everything at once: the plain twin of ``tiles``."""
         maps = self.values.to(self.dtype).flatten(0, 1)
@@ -94,15 +101,16 @@ class Maps:
         row_values = draws * channels * len(column_spans[0][2])
         tile_rows = max(2, min(most_rows, budget // row_values) // 2 * 2)
         row_spans = _spans(self.resizes, 0, height, tile_rows, self.values.device, self.dtype)
+        by_rows = self.values.permute(_BY_ROWS).contiguous().to(self.dtype)
         strip_memory, tile_memory = Scratch(), Scratch()
         for image, (columns, source_columns, across) in product(range(batch), column_spans):
-            source = self.values[:, image, :, :, source_columns].permute(2, 0, 1, 3).contiguous().to(self.dtype)
-            strip = strip_memory.shaped((height, draws, channels, len(across)), source)
-            torch.matmul(source, across.T, out=strip)
+            source = by_rows[image].view(-1, width)[:, source_columns]
+            strip = strip_memory.shaped((height, draws * channels * len(across)), source)
+            torch.mm(source, across.T, out=strip.view(-1, len(across)))
             for rows, source_rows, down in row_spans:
                 halves = 2 - len(down) % 2
                 tile = tile_memory.shaped((len(down), draws, 1, channels, len(across)), source)
-                read = strip[source_rows].flatten(1).expand(halves, -1, -1)
+                read = strip[source_rows].expand(halves, -1, -1)
                 torch.bmm(down.unflatten(0, (halves, -1)), read, out=tile.view(halves, -1, read.shape[2]))
                 yield (slice(image, image + 1), slice(None), rows, columns), tile.permute(1, 2, 3, 0, 4)
 

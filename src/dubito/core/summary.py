@@ -64,9 +64,9 @@ class ClassSummary:
 
     def add(self, draws: Maps) -> None:
         # Softmax ignores a shift, so the largest logit comes off before the maps are enlarged.
-        values = draws.values.to(draws.dtype, memory_format=torch.contiguous_format, copy=True)
+        values = draws.copied_values()
         values.sub_(values.amax(2, keepdim=True)).mul_(_BITS_PER_NAT).clamp_(min=_FEWEST_BITS)
-        may_underflow = bool(draws.resizes and values.min() < _SAFE_BITS)
+        may_underflow = bool(draws.resizes and values.amin() < _SAFE_BITS)
         scratch = Scratch()
         for region, bits in replace(draws, values=values).tiles():
             if may_underflow:

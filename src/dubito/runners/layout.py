@@ -33,6 +33,13 @@ def _upsample(maps: Tensor, *args: Any) -> Tensor:
     return aten.upsample_bilinear2d.vec(_channels_last(maps) if maps.stride(1) == 1 else maps, *args)
 
 
+def _sum(values: Tensor, dim: Sequence[int] | None, keepdim: bool = False, **kwargs: Any) -> Tensor:
+    """Over a stack of channels-last maps, torch would transpose as it adds."""
+    if values.ndim != 5 or values.stride(2) != 1 or dim != [0] or keepdim:
+        return aten.sum.dim_IntList(values, dim, keepdim, **kwargs)
+    return values.movedim(2, -1).sum(0, **kwargs).movedim(-1, 1)
+
+
 def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if dim or tensors[0].ndim != 4 or tensors[0].stride(1) != 1:
         return torch.stack(list(tensors), dim)
@@ -48,5 +55,6 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     **{op: _convolving(op) for op in (aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input)},
     aten.upsample_bilinear2d.vec: _upsample,
     aten.stack.default: _stack,
+    aten.sum.dim_IntList: _sum,
     **_ANY_LAYOUT,
 }
