@@ -54,7 +54,7 @@ def _with_names(model: ModelProto, names: Sequence[str]) -> ModelProto:
     for node in graph.node:
         for ends in (node.input, node.output):
             ends[:] = [new.get(name, name) for name in ends]
-        del node.metadata_props[:]  # stack traces, with the paths of this machine
+        del node.metadata_props[:]  # stack traces, which hold local paths
     return model
 
 

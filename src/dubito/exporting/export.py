@@ -44,7 +44,7 @@ def export(
     if predictor.dtype != torch.float32:
         raise DubitoError(f"The model's weights are {predictor.dtype}; export needs float32, so call model.float().")
     if not find_spec("onnxscript"):
-        raise DubitoError("Export needs the onnxscript package; run pip install 'dubito[onnx]'.")
+        raise DubitoError("Export needs a package that is missing; run: pip install onnxscript")
     from dubito.exporting.convert import converted
 
     predictor = predictor.variant(
