@@ -1,6 +1,7 @@
 """Images and masks in two folders, paired by name. A `class_dict.csv` may give names and colours."""
 
 import csv
+from itertools import dropwhile
 from pathlib import Path
 
 from dubito.core.errors import DubitoError
@@ -33,12 +34,19 @@ def load(folders: Folders, options: Options) -> Split:
 def _read_classes(path: Path) -> tuple[tuple[str, ...], tuple[Colour, ...]] | tuple[None, None]:
     if not path.is_file():
         return None, None
-    rows = list(filter(None, csv.reader(path.read_text("utf-8-sig", "replace").splitlines())))
     try:
-        classes = [(name.strip(), (int(r), int(g), int(b))) for name, r, g, b in rows[1:]]
-        names, palette = zip(*classes, strict=True)
-    except ValueError as error:
-        raise DubitoError(f"Cannot read {path}. Write a header, then name,r,g,b for each class.") from error
+        lines = path.read_text("utf-8-sig").splitlines()
+        delimiter = max(",;\t", key="".join(lines).count)
+        rows = [
+            cells for row in csv.reader(lines, delimiter=delimiter) if (cells := [c.strip() for c in row if c.strip()])
+        ]
+        # A header, or a title above it, has no colour in it. Without one, the first line is class 0.
+        rows = list(dropwhile(lambda row: not any(cell[0].isdigit() for cell in row[1:]), rows))
+        names, palette = zip(*((name, (int(r), int(g), int(b))) for name, r, g, b in rows), strict=True)
+    except (ValueError, csv.Error) as error:
+        raise DubitoError(
+            f"Cannot read {path}. Save it as UTF-8, with one line of name,r,g,b for each class."
+        ) from error
     return names, palette
 
 
