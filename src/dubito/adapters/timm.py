@@ -8,6 +8,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_co
 from torch import nn
 
 from dubito.adapters.base import Hints
+from dubito.core.modules import input_channels
 from dubito.data.preprocess import Preprocess
 from dubito.models.timm_names import known_timm_name
 
@@ -24,7 +25,7 @@ def hints(model: Any) -> Hints:
         return Hints()
     data = resolve_model_data_config(model)
     mean, std = data["mean"], data["std"]
-    if _channels(model) == 1:
+    if input_channels(model) == 1:
         mean, std = [sum(mean) / len(mean)], [sum(std) / len(std)]
     size = _fixed_size(model) or data["input_size"][1:]
     crop = None if data["crop_mode"] == "squash" else data["crop_pct"]
@@ -42,7 +43,7 @@ def configs(model: Any) -> Iterable[dict[str, Any]]:
         config = {
             "name": model.pretrained_cfg["architecture"],
             "num_classes": model.num_classes,
-            "in_chans": _channels(model),
+            "in_chans": input_channels(model),
             "drop_rate": getattr(model, "drop_rate", dropouts[-1] if dropouts else 0.0),
         }
         if depth_rate := max(getattr(module, "drop_prob", 0.0) for module in model.modules()):
@@ -60,7 +61,3 @@ def build(config: dict[str, Any]) -> nn.Module:
 
 def _fixed_size(model: nn.Module) -> tuple[int, int] | None:
     return getattr(getattr(model, "patch_embed", None), "img_size", None)
-
-
-def _channels(model: nn.Module) -> int:
-    return next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), 3)

@@ -112,7 +112,7 @@ class PredictJob:
             with VideoWriter(partial, video.fps) as writer, done_behind() as queue:
                 for prediction in stream.push_all(frames(), resize=False):
                     queue(self._write_frame, entry, writer, frame := reading.popleft(), prediction)
-                    advance(min(1, frame.index / video.frame_count) if video.frame_count else 0)
+                    advance(video.share_read(frame))
 
     def _write_frame(self, entry: Entry, writer: VideoWriter, frame: Frame, prediction: Prediction) -> None:
         writer.write(self._picture(frame.image, prediction), frame.time)

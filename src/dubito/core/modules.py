@@ -1,8 +1,13 @@
-"""Copying a user's model."""
+"""Reading and copying a user's model."""
 
 import copy
 
 from torch import Tensor, nn
+
+
+def input_channels(model: nn.Module) -> int:
+    """Those of its first convolution, or 3 if it has none."""
+    return next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), 3)
 
 
 def copied(model: nn.Module) -> nn.Module:

@@ -33,7 +33,7 @@ def frames_of(source: Input, on_progress: Callable[[float], None] = lambda share
     with VideoReader(source.path) as video:
         for frame in video:
             yield frame
-            on_progress(min(1, (frame.index + 1) / video.frame_count) if video.frame_count else 0)
+            on_progress(video.share_read(frame))
 
 
 def _camera(number: int) -> Iterator[tuple[ImageSource, float]]:

@@ -73,6 +73,10 @@ class VideoReader:
     def close(self) -> None:
         self._container.close()
 
+    def share_read(self, frame: Frame) -> float:
+        """Of the declared length, up to and including `frame`; 0 if the file declares none."""
+        return min(1, (frame.index + 1) / self.frame_count) if self.frame_count else 0
+
     def __iter__(self) -> Iterator[Frame]:
         reformatter = VideoReformatter()
         count, time, origin = 0, -1 / self.fps, None

@@ -10,7 +10,7 @@ from torch import nn
 from dubito.adapters import hints_of
 from dubito.adapters.base import Hints
 from dubito.core.errors import DubitoError, first_line
-from dubito.core.modules import copied
+from dubito.core.modules import copied, input_channels
 from dubito.data.preprocess import Preprocess
 from dubito.posteriors import POSTERIORS
 from dubito.predictor.predictor import Predictor
@@ -107,8 +107,7 @@ def _plain_module(model: nn.Module) -> nn.Module:
 
 
 def _usual_preprocess(model: nn.Module) -> Preprocess:
-    channels = next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), 3)
-    return Preprocess(mean=(0.0,), std=(1.0,)) if channels == 1 else Preprocess()
+    return Preprocess(mean=(0.0,), std=(1.0,)) if input_channels(model) == 1 else Preprocess()
 
 
 def _named(kind: str, name: str | None, choices: Mapping[str, Part]) -> Part:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
+CONVOLUTIONS = (aten.conv2d.default, aten.conv2d.padding)
 
 
 def call(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -52,7 +53,7 @@ _ANY_LAYOUT: dict[Callable[..., Any], Callable[..., Any]] = {
     aten.view_as.default: aten.reshape_as.default,
 }
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
-    **{op: _convolving(op) for op in (aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input)},
+    **{op: _convolving(op) for op in (*CONVOLUTIONS, aten.conv_transpose2d.input)},
     aten.upsample_bilinear2d.vec: _upsample,
     aten.stack.default: _stack,
     aten.sum.dim_IntList: _sum,

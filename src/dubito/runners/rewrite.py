@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from dubito.core.maps import Resize
-from dubito.runners.layout import aten
+from dubito.runners.layout import CONVOLUTIONS, aten
 from dubito.runners.tape import Slot, Step, Tape
 
-_CONVOLUTIONS = {aten.conv2d.default, aten.conv2d.padding}
 RESIZE_MODES = {
     aten.upsample_bilinear2d.vec: "bilinear",
     aten.upsample_bicubic2d.vec: "bicubic",
@@ -68,7 +67,7 @@ def _private_pairs(tape: Tape) -> Iterator[tuple[Step, Step]]:
 
 
 def _fold_batch_norm(convolution: Step, norm: Step) -> list[Step] | None:
-    if convolution.op not in _CONVOLUTIONS or norm.op is not aten.batch_norm.default:
+    if convolution.op not in CONVOLUTIONS or norm.op is not aten.batch_norm.default:
         return None
     layer, stats = _constants(convolution), _constants(norm)
     if layer is None or stats is None or stats["training"] or layer["weight"].dtype != torch.float32:
@@ -82,7 +81,7 @@ def _fold_batch_norm(convolution: Step, norm: Step) -> list[Step] | None:
 
 def _fold_channel_mask(product: Step, layer: Step) -> list[Step] | None:
     """Mask the weights in place of the shared features: a batch of draws is then one wide layer."""
-    if product.op is not aten.mul.Tensor or layer.op not in (*_CONVOLUTIONS, aten.linear.default):
+    if product.op is not aten.mul.Tensor or layer.op not in (*CONVOLUTIONS, aten.linear.default):
         return None
     features, mask, weight = *product.args, layer.args[1]
     if not isinstance(mask, Slot) or features.constant is None or weight.constant is None:
@@ -104,7 +103,7 @@ def _fold_channel_mask(product: Step, layer: Step) -> list[Step] | None:
 
 
 def _with_channels_last_weight(step: Step) -> Step:
-    if step.op not in _CONVOLUTIONS or step.args[1].constant is None:
+    if step.op not in CONVOLUTIONS or step.args[1].constant is None:
         return step
     weight = _constant(step.args[1].constant.contiguous(memory_format=torch.channels_last))
     return replace(step, args=[step.args[0], weight, *step.args[2:]])

@@ -8,10 +8,10 @@ from torch import Tensor, jit
 from dubito.core.errors import DubitoError, ModelError
 from dubito.core.protocols import Noise, Site
 from dubito.runners.forward import Forward, NoNoise, Observer
-from dubito.runners.layout import aten
+from dubito.runners.layout import CONVOLUTIONS, aten
 from dubito.runners.recorder import Recorder
 
-_LAYERS = {aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input, aten.linear.default}
+_LAYERS = {*CONVOLUTIONS, aten.conv_transpose2d.input, aten.linear.default}
 
 
 class _SiteNamer(Observer):
