@@ -15,6 +15,7 @@ test: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.one_pass
 	$(BIN)/python -m benchmarks.draws
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.metrics

@@ -34,6 +34,8 @@ __all__ = [*_MODULES]
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("nn", "optim", "models"):
+        return import_module(f"dubito.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'dubito' has no attribute {name!r}")
     return getattr(import_module(f"dubito.{_MODULES[name]}"), name)

@@ -12,6 +12,7 @@ from torch import nn
 from dubito.adapters.base import Adapter, Hints
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.seeds import borrowed_generators
+from dubito.nn.model_list import ModelList
 
 # The package that defines a model's class, and our module for it. Saved files hold only these keys.
 _ADAPTERS = {
@@ -32,12 +33,17 @@ def adapter(library: str) -> Adapter:
 
 def hints_of(model: nn.Module) -> Hints:
     """What the model says about itself."""
+    if isinstance(model, ModelList):
+        return hints_of(model[0])
     library = _library_of(model)
     return adapter(library).hints(model) if library else Hints()
 
 
 def architecture_of(model: nn.Module) -> dict[str, Any] | None:
     """JSON from which ``build`` makes this very architecture, or None if there is no such thing."""
+    if isinstance(model, ModelList):
+        members = [architecture_of(member) for member in model]
+        return None if None in members else {"members": members}
     library = _library_of(model)
     for config in adapter(library).configs(model) if library else []:
         architecture = {"library": library, "config": config}
@@ -51,6 +57,8 @@ def architecture_of(model: nn.Module) -> dict[str, Any] | None:
 
 def build(architecture: dict[str, Any]) -> nn.Module:
     """An untrained model. It downloads nothing, and runs no code that the JSON names."""
+    if "members" in architecture:
+        return ModelList(map(build, architecture["members"]))
     builder = adapter(architecture["library"])
     try:
         with borrowed_generators(torch.device("cpu")):

@@ -20,4 +20,6 @@ def configs(model: nn.Module) -> Iterable[dict[str, Any]]:
 
 def build(config: dict[str, Any]) -> nn.Module:
     architecture = {"light_fpn": LightFPN}[config["name"]]
-    return architecture(config["encoder"], config["num_classes"], config["width"], config["rate"])
+    return architecture(
+        config["encoder"], config["num_classes"], config["width"], config["rate"], detail=config.get("detail", 0)
+    )

@@ -12,6 +12,7 @@ from dubito.core.batches import Batch
 from dubito.core.labels import IGNORE
 from dubito.core.maps import Maps
 from dubito.core.prediction import ClassPrediction, Prediction, surprise
+from dubito.core.summary import ClassSummary
 
 _TEMPERATURES = (0.05, 50.0)
 
@@ -37,18 +38,20 @@ class ClassCalibration:
     def describe(self) -> str:
         return f"temperature {self.temperature:.3g}" + (", risk" if self.risk else "")
 
-    def nll(self, draws: Tensor, targets: Tensor) -> float:
-        """Of the mean probabilities, for (N, S, C) logits and (N, 1) ids."""
-        true = (draws / self.temperature).log_softmax(2).gather(2, targets[:, None].expand(-1, draws.shape[1], 1))
-        return float((math.log(draws.shape[1]) - true.logsumexp(1)).clamp_(max=1e4).double().mean())
+    def nll(self, draws: Maps, targets: Tensor) -> float:
+        """Of the mean probabilities, for (S, 1, C, N) logits and (1, N) ids."""
+        summary = ClassSummary((1, draws.channels, targets.shape[1]), draws.like())
+        summary.add(self.before(draws))
+        true = summary.probs.gather(1, targets[:, None]) / summary.weight
+        return float(-true.clamp_(min=1e-38).double().log().mean())
 
-    def with_spread(self, draws: Tensor, targets: Tensor) -> "ClassCalibration":
+    def with_spread(self, draws: Maps, targets: Tensor) -> "ClassCalibration":
         """With the temperature of least NLL."""
         from scipy.optimize import minimize_scalar
 
         def cost(log_temperature: float) -> float:
             # A standard normal prior: without a single error, the NLL alone would fall for ever.
-            prior = log_temperature**2 / 2 / len(draws)
+            prior = log_temperature**2 / 2 / targets.numel()
             return ClassCalibration(math.exp(log_temperature)).nll(draws, targets) + prior
 
         bounds = tuple(map(math.log, _TEMPERATURES))

@@ -53,13 +53,16 @@ class Novelty:
         return replace(prediction, novelty=novelty.expand(shape).contiguous(), image_novelty=for_images)
 
 
+def check_false_alarm_rate(false_alarm_rate: float) -> None:
+    if not 0 < false_alarm_rate < 1:
+        raise DubitoError(f"false_alarm_rate is {false_alarm_rate}; give a share between 0 and 1, such as 0.05.")
+
+
 def fit_novelty(train: Iterable[Features], held_out: Iterable[Features] | None, false_alarm_rate: float) -> Novelty:
     """Without ``held_out`` images, each fifth of the training stream in turn stands in for them.
 
     The fifths are unbroken stretches, so that a video frame is not judged by its neighbours.
     """
-    if not 0 < false_alarm_rate < 1:
-        raise DubitoError(f"false_alarm_rate is {false_alarm_rate}; give a share between 0 and 1, such as 0.05.")
     rng = generator(0)
     samples = _sample(train, rng)
     count = len(next(iter(samples.values())))

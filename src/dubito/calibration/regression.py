@@ -10,6 +10,7 @@ from torch import Tensor
 from dubito.calibration.conformal import Misses
 from dubito.core.batches import Batch
 from dubito.core.maps import Maps
+from dubito.core.noise_shapes import NOISE_SHAPES, NoiseShape
 from dubito.core.prediction import Prediction, RegressionPrediction
 from dubito.core.summary import RegressionSummary
 
@@ -24,11 +25,12 @@ class RegressionCalibration:
     noise: Sequence[float] = (0.0,)
     coverage: float | None = None
     interval_stds: float | None = None
+    noise_shape: str = "gaussian"
 
     def before(self, decoded: Maps) -> Maps:
         return decoded
 
-    def after(self, prediction: Prediction) -> Prediction:
+    def after(self, prediction: Prediction) -> RegressionPrediction:
         assert isinstance(prediction, RegressionPrediction)
         mean = prediction.mean
         scale, noise = mean.new_tensor([self.scale, self.noise]).view(2, -1, *[1] * (mean.ndim - 2))
@@ -39,26 +41,24 @@ class RegressionCalibration:
         scale, noise = (", ".join(f"{value:.3g}" for value in values[:4]) for values in (self.scale, self.noise))
         return f"variance scaled by {scale}" + (f", noise variance {noise}" if any(self.noise) else "")
 
-    def nll(self, draws: Tensor, targets: Tensor) -> float:
-        """Without its constant, for (N, S, K) draws and (N, C) targets. Only a fitted variance has a meaningful one."""
-        prediction = self.with_spread(draws, targets).after(_summarised(draws, targets))
-        assert isinstance(prediction, RegressionPrediction)
-        variance = prediction.total + _TINY
-        return float(((prediction.mean - targets) ** 2 / variance + variance.log()).nanmean() / 2)
+    def nll(self, draws: Maps, targets: Tensor) -> float:
+        """For (S, 1, K, N) draws and (1, C, N) targets. A model that predicts no noise has it fitted first."""
+        prediction = _summarised(draws, targets)
+        is_complete = prediction.aleatoric.any() or any(self.noise)
+        prediction = (self if is_complete else self.with_spread(draws, targets)).after(prediction)
+        squared = (prediction.mean - targets).double().square()
+        return float(NOISE_SHAPES[self.noise_shape].nll(squared, prediction.total.double() + _TINY).nanmean())
 
-    def with_spread(self, draws: Tensor, targets: Tensor) -> "RegressionCalibration":
+    def with_spread(self, draws: Maps, targets: Tensor) -> "RegressionCalibration":
         """With the scale and noise of least NLL."""
         prediction = _summarised(draws, targets)
-        columns = zip((prediction.mean - targets).square().T, prediction.total.T, strict=True)
-        has_head = bool(prediction.aleatoric.any())
-        scale, noise = zip(
-            *(
-                _fit_variance(error[error.isfinite()], variance[error.isfinite()], has_head)
-                for error, variance in columns
-            ),
-            strict=True,
+        columns = zip((prediction.mean - targets).square()[0], prediction.total[0], strict=True)
+        has_head, shape = bool(prediction.aleatoric.any()), NOISE_SHAPES[self.noise_shape]
+        fits = (
+            _fit_variance(error[error.isfinite()], var[error.isfinite()], has_head, shape) for error, var in columns
         )
-        return RegressionCalibration(scale, noise)
+        scale, noise = zip(*fits, strict=True)
+        return RegressionCalibration(scale, noise, noise_shape=self.noise_shape)
 
     def completed(
         self, results: Iterable[tuple[Prediction, Batch]], coverage: float
@@ -75,23 +75,23 @@ class RegressionCalibration:
         return replace(self, coverage=coverage, interval_stds=math.exp(min(limit, 80))), misses.units()[0]
 
 
-def _summarised(draws: Tensor, targets: Tensor) -> RegressionPrediction:
-    summary = RegressionSummary(targets.shape, draws)
-    summary.add(Maps(draws.transpose(0, 1)))
+def _summarised(draws: Maps, targets: Tensor) -> RegressionPrediction:
+    summary = RegressionSummary(targets.shape, draws.like())
+    summary.add(draws)
     return summary.result()
 
 
-def _fit_variance(squared_error: Tensor, variance: Tensor, has_head: bool) -> tuple[float, float]:
+def _fit_variance(squared_error: Tensor, variance: Tensor, has_head: bool, shape: NoiseShape) -> tuple[float, float]:
     """For any mix of the model's variance and a constant, the best overall factor has a closed form."""
     if not len(squared_error):
         return 1.0, 0.0
     squared_error, typical = squared_error.double() + _TINY, float(variance.mean())
     if typical == 0:
-        return 1.0, float(squared_error.mean())
+        return 1.0, shape.best_variance(squared_error)
 
     def fitted(constant: float) -> tuple[float, float, float]:
         mixed = variance.double() + constant + _TINY
-        factor = float((squared_error / mixed).mean())
+        factor = shape.best_variance(squared_error / mixed)
         return math.log(factor) + float(mixed.log().mean()), factor, factor * constant
 
     return min(map(fitted, [0.0] if has_head else (typical * np.logspace(-2, 3, 51)).tolist()))[1:]

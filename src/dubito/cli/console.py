@@ -10,8 +10,8 @@ def complain(message: str) -> None:
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[float, float | None], None]]:
-    """Yields a function to tell how much is done, of what total. Only a terminal shows the bar."""
+def progress_bar(title: str) -> Iterator[Callable[..., None]]:
+    """Yields a function to tell how much is done, of what total, and under what title. Only a terminal shows it."""
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
 
@@ -25,4 +25,4 @@ def progress_bar(title: str) -> Iterator[Callable[[float, float | None], None]]:
         redirect_stdout=sys.stdout.isatty(),
     ) as progress:
         task = progress.add_task(title, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
+        yield lambda done, total, step=title: progress.update(task, completed=done, total=total, description=step)

@@ -1,15 +1,18 @@
 """``dubito fit``."""
 
+import json
+import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dubito.cli.console import progress_bar
 from dubito.cli.labelled import DepthScale, open_for
-from dubito.cli.options import Model, ModelOptions, Overwrite, refuse_existing, with_model_options
+from dubito.cli.options import MODEL_NAMES, ModelOptions, Overwrite, Seed, refuse_existing, with_model_options
 from dubito.core.errors import DubitoError
 
 if TYPE_CHECKING:
@@ -24,7 +27,13 @@ _TRAIN_NAMES, _VAL_NAMES = ("train", "training"), ("val", "valid", "validation",
 def fit(
     out: Annotated[Path, typer.Option(help="The folder to save the predictor to.")],
     options: ModelOptions,
-    model: Model = "street",
+    model: Annotated[
+        list[str] | None, typer.Option(help=f"One of {MODEL_NAMES}. Repeat it for their ensemble.  [default: street]")
+    ] = None,
+    teacher: Annotated[str | None, typer.Option(help="For distill: a saved folder.  [default: the model]")] = None,
+    option: Annotated[
+        list[str] | None, typer.Option(help="Any other option of the method, such as members=8.", metavar="NAME=VALUE")
+    ] = None,
     data: Annotated[Path | None, typer.Option(help="A labelled data set; its layout is recognised.")] = None,
     split: Annotated[str | None, typer.Option(help="The split that the model learned from.  [default: train]")] = None,
     val_split: Annotated[str | None, typer.Option(help="A split that it did not learn from.  [default: val]")] = None,
@@ -34,28 +43,35 @@ def fit(
     coverage: Annotated[float | None, typer.Option(help="Of conformal sets and intervals.  [default: 0.9]")] = None,
     false_alarm_rate: Annotated[float, typer.Option(help="The share of familiar images that may be flagged.")] = 0.05,
     depth_scale: DepthScale = None,
+    seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Learn novelty from training images, calibrate on held-out ones, and save the predictor."""
+    """Learn the posterior and novelty from training images, calibrate on held-out ones, and save the predictor."""
     if data is None and not images:
-        raise DubitoError("There is nothing to learn from; give --data, or --images for novelty alone.")
+        raise DubitoError("There is nothing to learn from; give --data, or --images for novelty and distill.")
     from dubito.checkpoints.folder import MANIFEST
     from dubito.data.files import find_inputs
     from dubito.data.loader import SplitLoader
 
     refuse_existing(out / MANIFEST, overwrite)
     unlabelled = find_inputs(images) if images else []
-    predictor = options.load(model)
+    predictor = _student(options, model or ["street"], teacher, dict(map(_option, option or ())))
     train, val = _splits(predictor, data, split, val_split, depth_scale, bool(unlabelled)) if data else (None, None)
     if val:
         predictor = predictor.unfitted()
         if val.task == "classification":
             predictor.class_names = predictor.class_names or val.class_names
-    with progress_bar("Learning novelty") as advance:
-        batches = SplitLoader(train, predictor.prepare, advance) if train else _prepared(predictor, unlabelled, advance)
-        # Frames of a clip are too alike to set a threshold for other clips.
-        held_out = SplitLoader(val, predictor.prepare, advance) if val and not val.records[0].clip else None
-        predictor.fit(batches, held_out, false_alarm_rate=false_alarm_rate)
+    with progress_bar("Fitting") as advance:
+        prepare = predictor.prepare
+        batches = SplitLoader(_mixed(train), prepare, advance) if train else _Prepared(prepare, unlabelled, advance)
+        held_out = SplitLoader(val, prepare, advance) if val else None
+        predictor.fit(
+            batches,
+            held_out,
+            false_alarm_rate=false_alarm_rate,
+            seed=seed,
+            on_progress=lambda title, done, total: advance(done, total, title),
+        )
     if val:
         with progress_bar("Calibrating") as advance:
             predictor.calibrate(SplitLoader(val, predictor.prepare, advance), coverage=coverage)
@@ -63,6 +79,39 @@ def fit(
             print("There are no conformal sets: they need at least 9 independent images or clips.")
     predictor.save(out)
     print(predictor.describe(), *predictor.notes, f"Saved to {out}", sep="\n")
+
+
+def _student(options: ModelOptions, names: list[str], teacher: str | None, more: dict[str, Any]) -> "Predictor":
+    name = names[0] if len(names) == 1 else names
+    if options.method != "distill":
+        if teacher:
+            raise DubitoError("--teacher is for distilling; add --method distill.")
+        return options.load(name, **more)
+    own = replace(options, method=None, where=None)
+    teaching = ModelOptions(device=options.device).load(teacher) if teacher else own.load(name)
+    student = replace(options, samples=None, rate=None).load(names[0], teacher=teaching, **more)
+    if student.preprocess.describe() != teaching.preprocess.describe():
+        raise DubitoError(
+            f"The teacher takes {teaching.preprocess.describe()}, and the model {student.preprocess.describe()}; "
+            "make them agree with --size, --mean and --std."
+        )
+    return student
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, has_value, value = text.partition("=")
+    if not has_value:
+        raise DubitoError(f"{text!r} has no value; give NAME=VALUE, such as members=8.")
+    with suppress(ValueError):
+        return name, json.loads(value.lower())
+    return name, value.split(",") if "," in value or name == "methods" else value
+
+
+def _mixed(split: "Split") -> "Split":
+    """Class folders are read one class after another, which is no order to train in."""
+    if split.task != "classification":
+        return split
+    return replace(split, records=random.Random(0).sample(split.records, len(split)))
 
 
 def _splits(
@@ -95,11 +144,17 @@ def _splits(
     return replace(whole, records=train), replace(whole, records=val)
 
 
-def _prepared(
-    predictor: "Predictor", inputs: Sequence["Input"], advance: Callable[[float, float], None]
-) -> Iterator[object]:
-    from dubito.data.frames import frames_of
+@dataclass(frozen=True)
+class _Prepared:
+    """The frames of ``inputs``, any number of times."""
 
-    for number, each in enumerate(inputs, 1):
-        yield from (predictor.prepare(frame.image) for frame in frames_of(each))
-        advance(number, len(inputs))
+    prepare: Callable[[Any], object]
+    inputs: Sequence["Input"]
+    advance: Callable[[float, float], None]
+
+    def __iter__(self) -> Iterator[object]:
+        from dubito.data.frames import frames_of
+
+        for number, each in enumerate(self.inputs, 1):
+            yield from (self.prepare(frame.image) for frame in frames_of(each))
+            self.advance(number, len(self.inputs))

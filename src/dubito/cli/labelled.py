@@ -25,5 +25,5 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
     void = getattr(predictor.task, "ignore_index", USUAL_VOID)
     ignore_index = None if void == USUAL_VOID else void  # each layout knows when 255 is void
     opened = open_split(data, split, task=predictor.task.name, ignore_index=ignore_index, depth_scale=depth_scale)
-    outputs = predictor(predictor.prepare(opened[0].image), samples=1).shape[1]
+    outputs = predictor.plain()(predictor.prepare(opened[0].image)).shape[1]
     return checked_for(opened, None if opened.task == "regression" else outputs, predictor.class_names)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
 
 MODEL_NAMES = "street, a saved folder, timm:NAME, hf:REPO, torchvision:NAME or file.py:function"
+METHOD_NAMES = "dropout, none, or for dubito fit: auto, laplace, concrete, bbb, ensemble, bootstrap, sgld, distill"
 
 Model = Annotated[str, typer.Option(help=f"One of {MODEL_NAMES}.")]
 Inputs = Annotated[list[Path], typer.Argument(help="Images, videos, or folders of them.", metavar="INPUT...")]
@@ -35,27 +36,27 @@ class ModelOptions:
 
     weights: Annotated[Path | None, typer.Option(help="A state dict, or a saved folder, for the model.")] = None
     task: Annotated[str | None, typer.Option(help="classification, segmentation or regression.")] = None
-    method: Annotated[str | None, typer.Option(help="dropout or none.  [default: dropout]")] = None
+    method: Annotated[str | None, typer.Option(help=f"{METHOD_NAMES}.  [default: dropout]")] = None
     samples: Annotated[int | None, typer.Option(help="The number of draws.  [default: 30]")] = None
-    where: Annotated[str | None, typer.Option(help="auto, own, head, or module names with commas between.")] = None
+    where: Annotated[str | None, typer.Option(help="auto, own, head, all, or module names with commas between.")] = None
     rate: Annotated[float | None, typer.Option(help="The dropout rate at every site.")] = None
     size: Size = None
     mean: Annotated[str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")] = None
     std: Annotated[str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")] = None
     class_names: Annotated[str | None, typer.Option(help="Names with commas between.")] = None
     num_classes: Annotated[int | None, typer.Option(help="For a library model with your own --weights.")] = None
-    outputs: Annotated[str | None, typer.Option(help="logits or probs; for regression, mean or mean_log_var.")] = None
+    outputs: Annotated[str | None, typer.Option(help="logits, probs or logits_log_var; mean or mean_log_var.")] = None
     output_key: Annotated[str | None, typer.Option(help="Which of the model's outputs to use.")] = None
     ignore_index: IgnoreIndex = None
     precision: Annotated[str | None, typer.Option(help="float32 or bfloat16.  [default: float32]")] = None
     device: Device = None
 
-    def load(self, name: str) -> "Predictor":
+    def load(self, name: str | list[str], **more: Any) -> "Predictor":
         given = {key: _PARSERS.get(key, _same)(value) for key, value in vars(self).items() if value is not None}
         from dubito.predictor.loading import load
 
         given["device"] = best_device(self.device)
-        return load(name, **given)
+        return load(name, **given | more)
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -33,6 +33,12 @@ class Batch:
         """To keep: a loader may fill the same tensors again."""
         return replace(self, images=self.images.clone(), targets=None if self.targets is None else self.targets.clone())
 
+    def subset(self, kept: Tensor) -> "Batch":
+        """The examples that (B,) truth values pick."""
+        picked = kept.nonzero()[:, 0].tolist()
+        lists = (part and [part[index] for index in picked] for part in (self.sources, self.clips, self.times))
+        return Batch(self.images[picked], None if self.targets is None else self.targets[picked], *lists)  # type: ignore[arg-type]
+
     def labels(self) -> Tensor:
         if self.targets is None:
             raise DubitoError("A batch holds images but no targets; give batches of (images, targets).")
@@ -56,6 +62,16 @@ def batches_of(loader: Iterable[Any]) -> Iterator[Batch]:
 def repeatable(loader: Iterable[Any]) -> Iterable[Any]:
     """``loader``, or its items if it can be read only once."""
     return [batch.copy() for batch in batches_of(loader)] if isinstance(loader, Iterator) else loader
+
+
+def opening_of(batches: Iterator[Batch], values: int) -> list[Batch]:
+    """The first batches of a stream, up to about so many image ``values``. The stream goes on from there."""
+    opening = []
+    for batch in batches:
+        opening.append(batch.copy())
+        if (values := values - batch.images.numel()) <= 0:
+            break
+    return opening
 
 
 def _as_batch(item: Any) -> Batch:

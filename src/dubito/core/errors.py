@@ -9,6 +9,10 @@ class ModelError(DubitoError, RuntimeError):
     """The user's model raised an exception, which is kept as ``__cause__``."""
 
 
+class DivergedError(DubitoError):
+    """Training or sampling blew up. What it was working on is as it was before the step that failed."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit inside one of ours."""
     lines = str(error).strip().splitlines()

@@ -1,3 +1,12 @@
-"""The label that marks a pixel as unlabelled once a reader has applied a data set's own convention."""
+"""How a missing target is written, everywhere past the readers: IGNORE for classes, NaN for values."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 IGNORE = -1
+
+
+def known(targets: "Tensor") -> "Tensor":
+    return targets.isfinite() if targets.is_floating_point() else targets != IGNORE

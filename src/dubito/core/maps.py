@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from itertools import product
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -43,10 +44,20 @@ class Resize:
 
 @dataclass(frozen=True)
 class Maps:
-    """(S, B, K, *) values, and the resizes that are still to be applied to them."""
+    """(S, B, K, *) values, and the resizes that are still to be applied to them.
+
+    With a (C, R) ``basis``, one entry of S is a whole Gaussian: C means, then the standard deviations along the
+    basis's R columns.
+    """
 
     values: Tensor
     resizes: tuple[Resize, ...] = ()
+    basis: Tensor | None = None
+
+    @property
+    def channels(self) -> int:
+        """Without any standard deviations."""
+        return self.values.shape[2] if self.basis is None else len(self.basis)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,7 +76,7 @@ class Maps:
     def resized(self, size: Sequence[int]) -> "Maps":
         if self.shape[3:] == tuple(size):
             return self
-        return Maps(self.values, (*self.resizes, Resize(tuple(size), _LINEAR_MODES[len(size)])))
+        return replace(self, resizes=(*self.resizes, Resize(tuple(size), _LINEAR_MODES[len(size)])))
 
     def copied_values(self) -> Tensor:
         """A copy to work on, laid out as ``tiles`` reads it."""
@@ -79,6 +90,17 @@ class Maps:
         for resize in self.resizes:
             maps = resize(maps)
         return maps.unflatten(0, self.values.shape[:2])
+
+    def at(self, grid: Sequence[slice]) -> Tensor:
+        """``whole`` at one slice of each spatial axis, for the cost of those pixels alone."""
+        if self.values.ndim != 5 or not self.resizes:
+            return on_grid(self.whole(), grid)
+        down, across = (
+            _matrix(self.resizes, axis, self.values.shape[3 + axis])[grid[axis]].to(self.like()) for axis in (0, 1)
+        )
+        # Channels stay innermost, as convolutions leave them.
+        rows = down @ self.values.to(self.dtype).movedim(2, -1).flatten(3)
+        return (across @ rows.unflatten(3, (-1, self.shape[2]))).movedim(-1, 2)
 
     def tiles(self) -> Iterator[tuple[Region, Tensor]]:
         """Regions that cover (B, K, *), each with its (S, b, K, *) values, to use up before the next."""
@@ -160,16 +182,33 @@ def _bands(maps: Tensor, budget: int) -> Iterator[tuple[Region, Tensor]]:
         yield region, maps[:, *region].clone(memory_format=torch.contiguous_format)
 
 
+def on_grid(maps: Tensor, grid: Sequence[slice]) -> Tensor:
+    """One slice of each of the last axes."""
+    return maps[(slice(None),) * (maps.ndim - len(grid)) + tuple(grid)]
+
+
+def sparse_grid(size: Sequence[int], points: int, rng: np.random.Generator) -> tuple[slice, ...]:
+    """At most about so many evenly spaced ``points`` of a map of ``size``, from a random start."""
+    step = math.ceil((math.prod(size) / points) ** (1 / len(size))) if size else 1
+    return tuple(slice(int(rng.integers(min(step, length))), length, step) for length in size)
+
+
+@lru_cache(maxsize=32)
+def _matrix(resizes: tuple[Resize, ...], axis: int, length: int) -> Tensor:
+    with torch.inference_mode(False):  # it outlives the call, and may serve in training
+        matrix = resizes[0].matrix(axis, length)
+        for resize in resizes[1:]:
+            matrix = resize.matrix(axis, len(matrix)) @ matrix
+        return matrix
+
+
 @lru_cache(maxsize=32)
 def _spans(
     resizes: tuple[Resize, ...], axis: int, length: int, step: int, device: torch.device, dtype: torch.dtype
 ) -> list[tuple[slice, slice, Tensor]]:
     """Stretches of one resized axis, each with the source stretch that it reads and the weights."""
-    matrix = resizes[0].matrix(axis, length)
-    for resize in resizes[1:]:
-        matrix = resize.matrix(axis, len(matrix)) @ matrix
     spans, start = [], 0
-    for weights in matrix.split(step):
+    for weights in _matrix(resizes, axis, length).split(step):
         read = weights.any(0).nonzero()
         source = slice(int(read[0]), int(read[-1]) + 1)
         spans.append((slice(start, start + len(weights)), source, weights[:, source].contiguous().to(device, dtype)))

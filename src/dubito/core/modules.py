@@ -1,8 +1,17 @@
-"""Reading and copying a user's model."""
+"""Reading, copying and borrowing a user's model."""
 
 import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
+
+from dubito.core.errors import DubitoError
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+LAYERS = (nn.Linear, *CONVOLUTIONS, *TRANSPOSED)
 
 
 def input_channels(model: nn.Module) -> int:
@@ -16,3 +25,71 @@ def copied(model: nn.Module) -> nn.Module:
     return copy.deepcopy(
         model, {id(each): each.detach().clone() for each in values if isinstance(each, Tensor) and not each.is_leaf}
     )
+
+
+def tensors_in(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers. One that has several names is listed under the first."""
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+@contextmanager
+def swapped(model: nn.Module, values: Mapping[str, Tensor | None]) -> Iterator[None]:
+    """For a while, ``values`` stand in for the parameters and buffers of those names, wherever they are tied."""
+    own = tensors_in(model)
+    if missing := values.keys() - own.keys():
+        raise DubitoError(f"The model no longer has {min(missing)!r}, which was fitted; fit again.")
+    stand_ins = {id(own[name]): value for name, value in values.items()}
+    stores: list[dict] = [store for module in model.modules() for store in (module._parameters, module._buffers)]
+    places = [(store, key, tensor) for store in stores for key, tensor in store.items() if id(tensor) in stand_ins]
+    try:
+        for store, key, tensor in places:
+            store[key] = stand_ins[id(tensor)]
+        yield
+    finally:
+        for store, key, tensor in places:
+            store[key] = tensor
+
+
+def submodule(model: nn.Module, name: str) -> nn.Module:
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        raise DubitoError(f"The model no longer has the module {name!r}, which was fitted; fit again.") from None
+
+
+def matching(model: nn.Module, patterns: str | Sequence[str], keywords: str = "") -> dict[str, nn.Module]:
+    """The modules with these names or patterns. ``keywords`` lists what else the user could have given."""
+    modules, chosen = dict(model.named_modules()), {}
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        names = [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, str(pattern))]
+        if not names:
+            raise DubitoError(
+                f"{pattern!r} names no module; use {keywords}a name from model.named_modules(), "
+                f"such as {list(modules)[-1]!r}."
+            )
+        chosen.update({name: modules[name] for name in names})
+    return chosen
+
+
+def layers_in(model: nn.Module, patterns: str | Sequence[str] = "") -> dict[str, nn.Module]:
+    """The linear and convolutional layers in the modules with these names or patterns."""
+    inside = {each for module in matching(model, patterns).values() for each in module.modules()}
+    return {name: each for name, each in model.named_modules() if each in inside and isinstance(each, LAYERS)}
+
+
+def with_replaced(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
+    """``model`` itself, with other modules in place of these."""
+    for parent in list(model.modules()):
+        for name, child in list(parent._modules.items()):
+            if child is not None and child in replacements:
+                parent._modules[name] = replacements[child]
+    return replacements.get(model, model)
+
+
+def channel_axis(layer: nn.Module) -> int:
+    return -1 if isinstance(layer, nn.Linear) else 1
+
+
+def typical_size(weights: Tensor) -> float:
+    """The root mean square, which is 1 / sqrt(inputs) for weights that are all zero."""
+    return float(weights.detach().float().square().mean().sqrt()) or weights.shape[1:].numel() ** -0.5

@@ -157,10 +157,12 @@ class RegressionPrediction(Prediction):
 
     Attributes:
         interval_stds: Half the width of ``interval``, in standard deviations.
+        noise: The shape of the distribution around ``mean``: ``"gaussian"`` or ``"laplace"``.
     """
 
     mean: Tensor
     interval_stds: float | None = None
+    noise: str = "gaussian"
 
     @property
     def interval(self) -> tuple[Tensor, Tensor]:

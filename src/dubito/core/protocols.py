@@ -3,14 +3,15 @@
 Shapes use one alphabet throughout: S draws, B batch, C classes or outputs, * any spatial axes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 
 from dubito.core.maps import Maps
+from dubito.core.prediction import Prediction
 from dubito.core.summary import Summary
 
 
@@ -44,23 +45,53 @@ class Site:
     noise: Noise
 
 
-class Posterior(Protocol):
-    """What varies between draws. A frozen dataclass of JSON values that knows nothing of tasks."""
+Survey = Callable[["Posterior"], Sequence[Site]]
+"""Costs one pass, and lists the sites of a candidate."""
+
+
+class Posterior:
+    """What varies between draws. It knows nothing of tasks.
+
+    Each is a frozen dataclass whose fields are its options, as JSON values, and ``learned``, which ``fit`` fills.
+    """
 
     name: ClassVar[str]
-    stochastic: ClassVar[bool]
+    stochastic: ClassVar[bool] = True
+    needs_labels: ClassVar[bool] = True
+    learned: Any = None
+
+    @property
+    def distinct_draws(self) -> int | None:
+        """Their number, if it is finite."""
+        return None
+
+    @property
+    def basis(self) -> Tensor | None:
+        """For a closed form, the ``basis`` of the maps that the model gives while it is active."""
+        return None
 
     def check(self, model: nn.Module) -> None:
-        """Refuse a model that this posterior cannot work on."""
+        """Refuse a model that this posterior cannot work on, or options that make no sense."""
 
-    def placed(self, model: nn.Module, survey: "Callable[[Posterior], Sequence[Site]]") -> "Posterior":
-        """This posterior with its sites decided. ``survey`` costs one pass and lists a candidate's sites."""
+    def for_model(self, model: nn.Module) -> "Posterior":
+        """The form of this method that suits ``model``."""
+        return self
 
-    def alternatives(self, placed: "Posterior") -> "Sequence[Posterior]":
-        """Settings for ``fit`` to choose from on held-out data, given what ``placed`` returned."""
+    def learns(self, model: nn.Module) -> bool:
+        """Whether it needs ``fit`` before it can predict."""
+        return False
+
+    def placed(self, model: nn.Module, survey: Survey) -> "Posterior":
+        """This posterior with its sites decided."""
+        return self
+
+    def fitted(self, problem: "Problem") -> "Posterior":
+        """This posterior, or a better one, after learning from data."""
+        return self
 
     def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
         """A context in which one call of ``model`` is one draw."""
+        raise NotImplementedError
 
 
 class Task(Protocol):
@@ -85,3 +116,90 @@ class Task(Protocol):
 
     def each_draw(self, decoded: Maps) -> Tensor:
         """(S, B, C, *) probabilities or means."""
+
+    def nll(self, selected: Tensor, targets: Tensor) -> Tensor:
+        """The loss of (B, K, *) outputs: nats for each target, and 0 where it is missing."""
+
+    def curvature_root(self, selected: Tensor, vectors: Tensor) -> Tensor:
+        """L times ``vectors`` along axis 1, where L L^T is the Fisher information of each output."""
+
+    def with_noise_of(self, selected: Tensor, targets: Tensor) -> "Task":
+        """This task with any noise level that its likelihood lacks taken from these errors."""
+
+    def divergence(self, student: Prediction, teacher: Prediction) -> Tensor:
+        """How far apart the two are in all but their epistemic uncertainty, in about nats."""
+
+
+class Lesson(Protocol):
+    """One batch, of which only what the noise reaches is run again. Maps are read on a sparse grid of pixels."""
+
+    @property
+    def targets(self) -> Tensor:
+        """On that grid. Where there is a ``teacher``, they are its epistemic uncertainty."""
+
+    @property
+    def teacher(self) -> Prediction:
+        """Its prediction on that grid."""
+
+    @property
+    def pixels(self) -> int | None:
+        """How many pixels each point of the grid stands for, or None where the outputs are no maps."""
+
+    def outputs(self, value_of: Callable[[Noise], Tensor]) -> Tensor:
+        """The selected (B, K, *) outputs with these values in place of the noise, with gradients."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """On held-out data: the NLL as it is and after calibration, and the time of a call for one example."""
+
+    nll: float
+    calibrated_nll: float
+    seconds: float
+
+
+class Problem(Protocol):
+    """What ``fit`` offers a posterior.
+
+    Attributes:
+        example: A batch that the model takes.
+        is_dense: Whether the outputs are maps over the images.
+        report: Told what is being done, and how far it has come.
+    """
+
+    model: nn.Module
+    example: Tensor
+    is_dense: bool
+    report: Callable[[str, float, float], None]
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether the held-out batches have targets."""
+
+    @property
+    def task(self) -> Task:
+        """With its noise level, once there are labels."""
+
+    def note(self, text: str) -> None:
+        """Tell the user what was chosen."""
+
+    def survey(self, posterior: Posterior) -> Sequence[Site]: ...
+
+    def selected(self, posterior: Posterior) -> Tensor:
+        """The output of draw 0 for ``example``."""
+
+    def stream(self, posterior: Posterior) -> Iterator[Lesson]:
+        """Every training batch, for one use each."""
+
+    def lessons(
+        self, posterior: Posterior, model: nn.Module | None = None, *, held_out: bool = False, teacher: Any = None
+    ) -> Sequence[Lesson]:
+        """As many batches as fit in memory, for repeated use. ``model`` is a changed copy to run instead."""
+
+    def nll(self, draws: Sequence[Maps], targets: Sequence[Tensor]) -> float:
+        """Of the prediction from some lessons' stacked outputs."""
+
+    def score(self, posterior: Posterior, *, quick: bool = False) -> Score: ...
+
+    def apart(self) -> "Problem":
+        """The same problem, with nothing held out that is also trained on."""

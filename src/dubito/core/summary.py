@@ -8,7 +8,8 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from dubito.core.maps import Maps
+from dubito.core.gaussian_logits import GaussianLogits, mixed
+from dubito.core.maps import Maps, Region
 from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from dubito.core.scratch import Scratch
 
@@ -17,6 +18,7 @@ _BITS_PER_NAT = math.log2(math.e)
 _SAFE_BITS = -100.0
 # Stands in for minus infinity, which would turn a product with zero into NaN.
 _FEWEST_BITS = -1e30
+_TINY = 1e-20
 _SMALL = 2_000_000  # values in a temporary tensor
 
 
@@ -63,6 +65,37 @@ class ClassSummary:
         return self.probs
 
     def add(self, draws: Maps) -> None:
+        if draws.basis is not None:
+            self._add_gaussians(draws, draws.basis)
+        elif draws.values.requires_grad:
+            self._add_plainly(draws)
+        else:
+            self._add_quickly(draws)
+        self.count += len(draws.values) if draws.basis is None else 2
+        self.weight += len(draws.values)
+
+    def _add_plainly(self, draws: Maps) -> None:
+        log_probs = draws.whole().log_softmax(2)
+        self._add_sums((), log_probs.exp(), -(log_probs.exp() * log_probs).sum(2, keepdim=True))
+
+    def _add_gaussians(self, draws: Maps, basis: Tensor) -> None:
+        for region, tile in draws.tiles():
+            logits = GaussianLogits(tile[:, :, : len(basis)], tile[:, :, len(basis) :], basis)
+            probs, total, spreads = logits.expected()
+            # Half the curvature-weighted variance to first order, and never more than the total.
+            aleatoric = total * (1 + (probs * spreads).sum(2, keepdim=True) / (total + _TINY)).rsqrt()
+            self._add_sums(region, probs, aleatoric)
+            if self.squares is not None:
+                rest = (1 - probs).clamp(min=1e-7)
+                self.squares[region].add_((probs * rest * (1 - (1 + 2 * probs * spreads / rest).rsqrt())).sum(0))
+
+    def _add_sums(self, region: Region, probs: Tensor, entropy: Tensor) -> None:
+        self.entropy[region].add_(entropy[0] if len(entropy) == 1 else entropy.sum(0))
+        self.probs[region].add_(probs[0] if len(probs) == 1 else probs.sum(0))
+        if self.squares is not None:
+            self.squares[region].add_(probs.square().sum(0))
+
+    def _add_quickly(self, draws: Maps) -> None:
         # Softmax ignores a shift, so the largest logit comes off before the maps are enlarged.
         values = draws.copied_values()
         values.sub_(values.amax(2, keepdim=True)).mul_(_BITS_PER_NAT).clamp_(min=_FEWEST_BITS)
@@ -79,8 +112,6 @@ class ClassSummary:
             self.probs[region].add_(_sum(weights.mul_(scale), 0)[0])
             if self.squares is not None:
                 self.squares[region].add_(_sum(weights.square_(), 0)[0])
-        self.count += len(values)
-        self.weight += len(values)
 
     def merge(self, other: Self) -> None:
         for ours, theirs in self._paired(other):
@@ -130,8 +161,8 @@ class RegressionSummary:
     since raw second moments cancel in float32.
     """
 
-    def __init__(self, shape: Sequence[int], like: Tensor) -> None:
-        self.weight = 0.0
+    def __init__(self, shape: Sequence[int], like: Tensor, noise_shape: str = "gaussian") -> None:
+        self.weight, self.noise_shape = 0.0, noise_shape
         self.mean = like.new_zeros(shape)
         self.spread = like.new_zeros(shape)
         self.noise = like.new_zeros(shape)
@@ -143,11 +174,15 @@ class RegressionSummary:
     def add(self, draws: Maps) -> None:
         channels, count = self.mean.shape[1], len(draws.values)
         for region, tile in draws.tiles():
-            means = tile[:, :, :channels]
+            means, log_vars = tile[:, :, :channels], tile[:, :, channels : draws.channels]
             mean = means.mean(0)
-            self._pool(region, count, mean, means.sub_(mean).square_().sum(0))
-            if tile.shape[2] > channels:
-                self.noise[region].add_(tile[:, :, channels:].exp_().sum(0))
+            spreads = (means - mean).square()
+            if draws.basis is not None:
+                variances = mixed(draws.basis.to(tile).square(), tile[:, :, draws.channels :].square())
+                spreads = spreads + variances[:, :, :channels]
+            self._pool(region, count, mean, spreads.sum(0))
+            if draws.channels > channels:
+                self.noise[region].add_(log_vars.exp().sum(0))
         self.weight += count
 
     def merge(self, other: Self) -> None:
@@ -170,15 +205,16 @@ class RegressionSummary:
         self.mean.lerp_(other.mean, share)
         self.noise.lerp_(other.noise, share)
 
-    def _pool(self, region: tuple[slice, ...], weight: float, mean: Tensor, spread: Tensor) -> None:
+    def _pool(self, region: Region, weight: float, mean: Tensor, spread: Tensor) -> None:
         share = weight / (self.weight + weight) if weight else 0.0
         gap = mean - self.mean[region]
         self.spread[region].add_(spread).addcmul_(gap * share, gap * self.weight)
         self.mean[region].add_(gap, alpha=share)
 
     def result(self) -> RegressionPrediction:
+        aleatoric, epistemic = self.noise / self.weight, self.spread / self.weight
         return RegressionPrediction(
-            mean=self.mean.clone(), aleatoric=self.noise / self.weight, epistemic=self.spread / self.weight
+            mean=self.mean.clone(), aleatoric=aleatoric, epistemic=epistemic, noise=self.noise_shape
         )
 
 

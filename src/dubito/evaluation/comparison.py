@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from dubito.core.batches import Batch
-from dubito.core.labels import IGNORE
+from dubito.core.labels import known
 from dubito.core.prediction import Prediction
 from dubito.core.seeds import generator
 from dubito.evaluation.gallery import Gallery
@@ -94,7 +94,7 @@ class Comparison:
 
     def _draws_figure(self) -> list[charts.Chart]:
         counts = sorted({min(2**power, self.predictor.samples) for power in range(7)})
-        labelled = [batch for _, batch in self.sample if (batch.labels().isfinite() & (batch.labels() != IGNORE)).any()]
+        labelled = [batch for _, batch in self.sample if known(batch.labels()).any()]
         if len(counts) == 1 or not labelled:
             return []
 

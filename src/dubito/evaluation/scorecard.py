@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
+from dubito.core.noise_shapes import NOISE_SHAPES
 from dubito.core.prediction import ClassPrediction, RegressionPrediction
 from dubito.evaluation.walk import Step
 from dubito.metrics import ClassMetrics, RegressionMetrics, kendall_tau, ranking_iou
@@ -81,12 +82,13 @@ class Scorecard:
         )
 
     def _add_values(self, prediction: RegressionPrediction, targets: Tensor) -> ImageScores:
-        self.metrics = self.metrics or RegressionMetrics()
+        self.metrics = self.metrics or RegressionMetrics(prediction.noise)
         assert isinstance(self.metrics, RegressionMetrics)
         sums = self.metrics.update(prediction.mean, prediction.total, targets, prediction.scores())
         if prediction.interval_stds is not None:
             self._coverage.append(ratio(image_sums(prediction.covers(targets)), sums.valid))
-        far = image_sums(((prediction.mean - targets).square() > 2.576**2 * prediction.total) & targets.isfinite())
+        stds = (prediction.mean - targets).abs() / prediction.total.sqrt()
+        far = image_sums(NOISE_SHAPES[prediction.noise].central_mass(stds) > 0.99)
         return ImageScores(
             np.sqrt(ratio(sums.squared_error, sums.valid)), ratio(far, sums.valid), ratio(sums.variance, sums.valid)
         )

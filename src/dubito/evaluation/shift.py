@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dubito.core.files import replacing
-from dubito.core.labels import IGNORE
+from dubito.core.labels import known
 from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from dubito.core.seeds import generator
 from dubito.data.corruptions import CORRUPTIONS
@@ -90,13 +90,13 @@ def _measure(
     for batch, members in batched(examples, predictor.prepare):
         step = predicted(predictor, batch, seed, variance=True)
         prediction, targets = step.prediction, step.targets
-        known = targets.isfinite() if targets.is_floating_point() else targets != IGNORE
+        mask = known(targets)
         errors = _errors(prediction, targets)
         for name, values in {"error": errors, **_doubts(prediction)}.items():
-            sums[name] += float(values[known].sum(dtype=torch.float64))
-        labelled += int(known.sum())
+            sums[name] += float(values[mask].sum(dtype=torch.float64))
+        labelled += int(mask.sum())
         for index in (index for index in range(len(members)) if seen + index in animated):
-            error = float(errors[index][known[index]].mean())
+            error = float(errors[index][mask[index]].mean())
             one = prediction.map(lambda values, index=index: values[index : index + 1])  # type: ignore[misc]
             allowed = _WRONG_FACTOR * (clean[len(thumbnails)].error if clean else error) if prediction.map_size else 0
             thumbnails.append(Thumbnail.of(to_uint8(members[index].image), one, error, not error > allowed, painter))

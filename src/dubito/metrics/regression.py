@@ -1,4 +1,4 @@
-"""Every metric for regression with a Gaussian predictive distribution, in one pass."""
+"""Every metric for regression, in one pass."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dubito.core.labels import IGNORE
+from dubito.core.noise_shapes import GAUSSIAN, NOISE_SHAPES, NoiseShape
 from dubito.metrics import curves
 from dubito.metrics.checks import check_range
 from dubito.metrics.scores import Rankings
@@ -38,14 +39,9 @@ class CoverageCurve:
     coverage: Floats
 
 
-def gaussian_nll(squared_error: Tensor, variance: Tensor) -> Tensor:
-    """Nats, with the constant."""
-    return (squared_error / variance + variance.log() + math.log(2 * math.pi)) / 2
-
-
-def covering_percent(squared_error: Tensor, variance: Tensor) -> Tensor:
+def covering_percent(squared_error: Tensor, variance: Tensor, shape: NoiseShape = GAUSSIAN) -> Tensor:
     """The level, in whole percent, of the narrowest central interval that holds each target."""
-    return (squared_error / variance).div_(2).sqrt_().erf_().mul_(100).ceil_().int().clamp_(0, 100)
+    return shape.central_mass((squared_error / variance).sqrt_()).mul_(100).ceil_().int().clamp_(0, 100)
 
 
 def deltas_missed(mean: Tensor, targets: Tensor) -> Tensor:
@@ -60,9 +56,14 @@ def auce(curve: CoverageCurve) -> float:
 
 
 class RegressionMetrics:
-    """Error, calibration and the worth of uncertainty scores, pooled over all values with a target."""
+    """Error, calibration and the worth of uncertainty scores, pooled over all values with a target.
 
-    def __init__(self) -> None:
+    Args:
+        noise: The shape of the predictive distribution, ``"gaussian"`` or ``"laplace"``.
+    """
+
+    def __init__(self, noise: str = "gaussian") -> None:
+        self._shape = NOISE_SHAPES[noise]
         self._by_percent = Tally(1, 101, num_weights=2)
         self._by_deltas = Tally(1, _NUM_DELTAS + 1, num_weights=1)
         self._rankings = Rankings(num_rows=1)
@@ -93,7 +94,9 @@ class RegressionMetrics:
         self._rankings.add(rows, squared, scores)
 
         spread = variance.where(variance > 0, ZERO_VARIANCE)
-        self._by_percent.add(rows, covering_percent(squared, spread), error, gaussian_nll(squared, spread))
+        self._by_percent.add(
+            rows, covering_percent(squared, spread, self._shape), error, self._shape.nll(squared, spread)
+        )
         self._by_deltas.add(_rows(targets > 0), deltas_missed(mean, targets), error / targets)
         return RegressionImageSums(*map(image_sums, (valid, squared, error, variance)))
 

@@ -1,51 +1,73 @@
-"""A light segmenter on any timm encoder: the architecture of ``street``."""
+"""A light decoder on any timm encoder: the architecture of ``street``."""
 
 import timm
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dubito.core.errors import DubitoError
+from dubito.models.blocks import conv_block, resized_like
 from dubito.models.timm_names import known_timm_name
 
 
-def _conv_block(channels_in: int, channels_out: int, kernel: int, groups: int = 1) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(channels_in, channels_out, kernel, padding=kernel // 2, groups=groups, bias=False),
-        nn.BatchNorm2d(channels_out),
-        nn.ReLU(inplace=True),
-    )
-
-
-def _resize(maps: Tensor, like: Tensor) -> Tensor:
-    return F.interpolate(maps, like.shape[-2:], mode="bilinear", align_corners=False)
-
-
 class LightFPN(nn.Module):
-    """Maps (B, 3, H, W) images of any size to (B, C, H, W) logits, predicted at a quarter of that size.
+    """Maps (B, 3, H, W) images of any size to (B, ``num_classes``, H, W), predicted at a quarter of that size.
 
     Its only dropout drops whole channels before a 1x1 classifier, so all draws are one matrix product.
+
+    Args:
+        detail: The width of one more stage, at half the input's size, which helps with thin objects. 0 for none.
     """
 
     def __init__(
-        self, encoder: str, num_classes: int, width: int = 64, rate: float = 0.25, pretrained: bool = False
+        self,
+        encoder: str,
+        num_classes: int,
+        width: int = 64,
+        rate: float = 0.25,
+        pretrained: bool = False,
+        detail: int = 0,
     ) -> None:
         super().__init__()
-        self.config = {"encoder": encoder, "num_classes": num_classes, "width": width, "rate": rate}
+        self.config = {"encoder": encoder, "num_classes": num_classes, "width": width, "rate": rate, "detail": detail}
+        levels = (-5, -4, -3, -2, -1) if detail else (-4, -3, -2, -1)
         self.encoder = timm.create_model(
-            known_timm_name(encoder), pretrained=pretrained, features_only=True, out_indices=(-4, -3, -2, -1)
+            known_timm_name(encoder), pretrained=pretrained, features_only=True, out_indices=levels
         )
-        self.laterals = nn.ModuleList(
-            _conv_block(channels, width, 1) for channels in self.encoder.feature_info.channels()
-        )
-        # The finest level has most of the pixels, so it gets a separable convolution.
-        finest = nn.Sequential(_conv_block(width, width, 3, groups=width), _conv_block(width, width, 1))
-        self.blends = nn.ModuleList([finest, _conv_block(width, width, 3), _conv_block(width, width, 3)])
+        channels = self.encoder.feature_info.channels()
+        if detail and self.encoder.feature_info.reduction()[0] != 2:
+            raise DubitoError(f"{encoder} has no features at half the input's size; leave out the detail stage.")
+        self.laterals = nn.ModuleList(conv_block(each, width, 1) for each in channels[-4:])
+        self.blends = nn.ModuleList([_separable(width), conv_block(width, width, 3), conv_block(width, width, 3)])
+        self.detail = _Detail(width, channels[0], detail) if detail else None
         self.dropout = nn.Dropout2d(rate)
-        self.classifier = nn.Conv2d(width, num_classes, 1)
+        self.classifier = nn.Conv2d(detail or width, num_classes, 1)
 
-    def forward(self, images: Tensor) -> Tensor:
-        levels = [lateral(maps) for lateral, maps in zip(self.laterals, self.encoder(images), strict=True)]
+    def features(self, images: Tensor) -> Tensor:
+        encoded = self.encoder(images)
+        levels = [lateral(maps) for lateral, maps in zip(self.laterals, encoded[-4:], strict=True)]
         features = levels.pop()
         for blend in reversed(self.blends):
             finer = levels.pop()
-            features = blend(finer + _resize(features, finer))
-        return _resize(self.classifier(self.dropout(features)), images)
+            features = blend(finer + resized_like(features, finer))
+        return self.detail(features, encoded[0]) if self.detail else features
+
+    def forward(self, images: Tensor) -> Tensor:
+        return resized_like(self.classifier(self.dropout(self.features(images))), images)
+
+
+class _Detail(nn.Module):
+    def __init__(self, coarse: int, fine: int, width: int) -> None:
+        super().__init__()
+        self.refine = _separable(coarse)
+        self.narrow = nn.Sequential(nn.Conv2d(coarse, width, 1, bias=False), nn.BatchNorm2d(width))
+        self.lateral = nn.Conv2d(fine, width, 1)
+        self.blend = conv_block(width, width, 3, groups=width)
+
+    def forward(self, coarse: Tensor, fine: Tensor) -> Tensor:
+        coarse = self.narrow(coarse + self.refine(coarse))
+        return self.blend(F.relu(self.lateral(fine) + resized_like(coarse, fine), inplace=True))
+
+
+def _separable(width: int) -> nn.Sequential:
+    """The finest levels have most of the pixels, where a full 3x3 convolution would cost too much."""
+    return nn.Sequential(conv_block(width, width, 3, groups=width), conv_block(width, width, 1))

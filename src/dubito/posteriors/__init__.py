@@ -1,7 +1,29 @@
-"""What varies between draws: one method a file."""
+"""What varies between draws: one method a file, beside the pieces that they share in ``parts``."""
 
 from dubito.core.protocols import Posterior
+from dubito.posteriors.auto import Auto
+from dubito.posteriors.bbb import BayesByBackprop
+from dubito.posteriors.bootstrap import Bootstrap
+from dubito.posteriors.concrete import Concrete
+from dubito.posteriors.distill import Distilled
 from dubito.posteriors.dropout import Dropout
+from dubito.posteriors.ensemble import Ensemble
+from dubito.posteriors.laplace import Laplace
 from dubito.posteriors.point import PointEstimate
+from dubito.posteriors.sgld import Langevin
 
-POSTERIORS: dict[str, type[Posterior]] = {Dropout.name: Dropout, PointEstimate.name: PointEstimate}
+POSTERIORS: dict[str, type[Posterior]] = {
+    each.name: each
+    for each in (
+        Dropout,
+        Concrete,
+        Ensemble,
+        Bootstrap,
+        Langevin,
+        BayesByBackprop,
+        Laplace,
+        Distilled,
+        Auto,
+        PointEstimate,
+    )
+}

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 import torch
@@ -12,8 +11,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dubito.core.errors import DubitoError
-from dubito.core.protocols import Posterior, Sampling, Site
-from dubito.nn.masks import Masks
+from dubito.core.modules import matching
+from dubito.core.protocols import Posterior, Problem, Sampling, Survey
+from dubito.posteriors.parts.masking import Masker
+from dubito.posteriors.point import PointEstimate
 
 ADDED_RATE = 0.1
 """The rate of dropout that the model was not trained with: mild, so that accuracy holds."""
@@ -32,7 +33,7 @@ _CHANNEL_MODULES = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
 @dataclass(frozen=True)
-class Dropout:
+class Dropout(Posterior):
     """Dropout kept on at prediction time.
 
     Attributes:
@@ -48,7 +49,6 @@ class Dropout:
     stratified: bool = True
 
     name: ClassVar[str] = "dropout"
-    stochastic: ClassVar[bool] = True
 
     def check(self, model: nn.Module) -> None:
         if self.rate is not None and not 0 < self.rate < 1:
@@ -57,7 +57,7 @@ class Dropout:
             raise DubitoError("Dropout cannot reach inside a TorchScript model; pass the nn.Module it was made from.")
         self._named_modules(model)
 
-    def placed(self, model: nn.Module, survey: Callable[[Posterior], Sequence[Site]]) -> Posterior:
+    def placed(self, model: nn.Module, survey: Survey) -> Posterior:
         if self.where in ("auto", "head"):
             if self.where == "auto" and survey(own := replace(self, where="own")):
                 return own
@@ -71,11 +71,24 @@ class Dropout:
             "to the output with where=, or use method='none'."
         )
 
-    def alternatives(self, placed: Posterior) -> Sequence[Posterior]:
+    def fitted(self, problem: Problem) -> Posterior:
         """Only a guessed rate is open to choice."""
+        placed = self.placed(problem.model, problem.survey)
         assert isinstance(placed, Dropout)
-        guessed = self.rate is None and self.where in ("auto", "head") and placed.where != "own"
-        return [replace(self, rate=rate) for rate in _ADDED_RATES] if guessed else []
+        if (
+            self.rate is not None
+            or self.where not in ("auto", "head")
+            or placed.where == "own"
+            or not problem.has_labels
+        ):
+            return self
+        nlls = {rate: problem.score(replace(self, rate=rate), quick=True).nll for rate in _ADDED_RATES}
+        best, plain = min(nlls, key=nlls.__getitem__), problem.score(PointEstimate(), quick=True).nll
+        problem.note(
+            f"fit chose rate {best}: NLL {nlls[best]:.4f}, against {nlls[ADDED_RATE]:.4f} before and {plain:.4f} with "
+            "no noise."
+        )
+        return replace(self, rate=best)
 
     @contextmanager
     def active(self, model: nn.Module, sampling: Sampling) -> Iterator[None]:
@@ -89,35 +102,15 @@ class Dropout:
     def _named_modules(self, model: nn.Module) -> list[nn.Module]:
         if self.where in ("auto", "own", "head"):
             return []
-        modules, chosen = dict(model.named_modules()), {}
-        for pattern in [self.where] if isinstance(self.where, str) else self.where:
-            names = [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, pattern)]
-            if not names:
-                raise DubitoError(
-                    f"where={pattern!r} names no module; use 'auto', 'own', 'head' or a name from "
-                    f"model.named_modules(), such as {list(modules)[-1]!r}."
-                )
-            chosen.update({name: modules[name] for name in names})
-        return list(chosen.values())
-
-
-@dataclass(frozen=True)
-class _SiteMasks(Masks):
-    added: bool = False
-    by_channel: bool = False
-
-    def describe(self) -> str:
-        kind = "channel dropout" if self.by_channel else "dropout"
-        return f"{kind} at rate {self.rate:g}, " + ("added before it" if self.added else "the model's own")
+        return list(matching(model, self.where, "'auto', 'own', 'head' or ").values())
 
 
 class _Dropper(TorchFunctionMode):
-    """Applies the masks during one pass. Sites are numbered as they are met, so a reused module gets several."""
+    """Applies the masks during one pass."""
 
     def __init__(self, dropout: Dropout, sampling: Sampling) -> None:
         super().__init__()
-        self.dropout, self.sampling = dropout, sampling
-        self.sites_met = 0
+        self.dropout, self.masker = dropout, Masker(sampling, dropout.stratified)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -141,32 +134,8 @@ class _Dropper(TorchFunctionMode):
         return ((dropped, *args[1:]), kwargs) if args else (args, kwargs | {next(iter(kwargs)): dropped})
 
     def _drop(self, features: Tensor, rate: float, channel_axis: int | None, added: bool) -> Tensor:
-        """Every image of the batch gets the same mask, so that its result does not depend on the others."""
-        batch, shape = self.sampling.batch_size, list(features.shape)
-        batch_axis = next((axis for axis, size in enumerate(shape[:2]) if size == batch), None)
-        repeats = 1
-        if channel_axis is not None:
-            shape = [size if axis == channel_axis else 1 for axis, size in enumerate(shape)]
-        elif batch_axis is not None and len(shape) > 1:
-            shape[batch_axis] = 1
-        elif shape and shape[0] % batch == 0:
-            # Windows or tokens were folded into the batch axis.
-            shape[0], repeats = shape[0] // batch, batch
-        masks = _SiteMasks(
-            tuple(shape),
-            self.dropout.rate or rate,
-            self.sampling.seed,
-            self.sites_met,
-            self.sampling.samples,
-            self.dropout.stratified,
-            features.device,
-            features.dtype,
-            added=added,
-            by_channel=channel_axis is not None and features.ndim > 2,
-        )
-        self.sites_met += 1
-        mask = self.sampling.inject(masks)
-        return features * (mask if repeats == 1 else torch.cat([mask] * repeats))
+        origin = "added before it" if added else "the model's own"
+        return self.masker.dropped(features, self.dropout.rate or rate, channel_axis, origin)
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -22,10 +22,10 @@ _SITES_LISTED = 12
 
 
 def describe(predictor: "Predictor") -> str:
-    posterior, calibration, novelty = predictor.posterior, predictor.calibration, predictor.novelty
+    calibration, novelty = predictor.calibration, predictor.novelty
     parts = [
         predictor.task.name,
-        f"{posterior.name}, {predictor.samples} draws" if posterior.stochastic else "one plain pass",
+        _method(predictor),
         predictor.precision,
         predictor.preprocess.describe(),
         calibration.describe() if calibration else "not calibrated",
@@ -35,8 +35,19 @@ def describe(predictor: "Predictor") -> str:
     return "; ".join(str(part) for part in parts if part) + "."
 
 
+def _method(predictor: "Predictor") -> str:
+    posterior = predictor.posterior
+    if not predictor.is_ready:
+        return f"{posterior.name}, which needs fit"
+    if posterior.basis is not None:
+        return f"{posterior.name}, in closed form"
+    return f"{posterior.name}, {predictor.samples} draws" if posterior.stochastic else "one plain pass"
+
+
 def explain(predictor: "Predictor", images: Tensor | None, last_shape: Sequence[int] | None) -> str:
     heading = "\n".join([describe(predictor), *predictor.notes])
+    if not predictor.is_ready:
+        return heading
     if images is not None:
         return "\n".join([heading, *_plan(predictor, images.to(predictor.device))])
     noise = generator(0).standard_normal(last_shape or _likely_shape(predictor))
@@ -62,7 +73,7 @@ def _plan(predictor: "Predictor", images: Tensor) -> list[str]:
     whole = _seconds(lambda: predictor(images), images)
     return [
         *lines,
-        *([predictor.runner.explain(forward)] if sites else []),
+        *([predictor.runner.explain(forward)] if sites and predictor.samples > 1 else []),
         f"On {'x'.join(map(str, images.shape))}, a plain pass takes {plain * 1e3:.1f} ms and a whole call "
         f"{whole * 1e3:.1f} ms: {whole / plain:.2f} passes, or {whole / plain / predictor.samples:.2f} a draw.",
     ]

@@ -1,66 +1,97 @@
 """What a predictor learns from data: ``fit`` and ``calibrate``."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from dubito.calibration.classes import ClassCalibration
+from dubito.calibration import blank_calibration
 from dubito.calibration.conformal import units_needed
-from dubito.calibration.novelty import Features, fit_novelty
+from dubito.calibration.novelty import Features, check_false_alarm_rate, fit_novelty
 from dubito.calibration.opinion import OpinionSamples
-from dubito.calibration.regression import RegressionCalibration
-from dubito.core.batches import Batch, batches_of, repeatable
+from dubito.core.batches import Batch, batches_of, opening_of, repeatable
 from dubito.core.errors import DubitoError
-from dubito.core.labels import IGNORE
-from dubito.core.maps import Maps, cropped
 from dubito.core.prediction import ClassPrediction, Prediction
-from dubito.core.protocols import Task
-from dubito.core.reservoir import Reservoir, at_pixels, pick_pixels
-from dubito.core.seeds import generator
+from dubito.core.protocols import Posterior
+from dubito.core.seeds import borrowed_generators
 from dubito.posteriors.dropout import Dropout
+from dubito.predictor.problem import QUICK_VALUES, FitProblem, Report
 from dubito.predictor.request import Request
+from dubito.predictor.samples import sampled_draws
 from dubito.predictor.targets import BinaryMaskCheck, targets_at_working_size
 from dubito.runners.taps import Capture, Tap, choose_taps
-from dubito.tasks.classes import ClassTask
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
 
-Calibration = ClassCalibration | RegressionCalibration
-
 _DEFAULT_COVERAGE = 0.9
-_PIXELS_AN_IMAGE, _VALUES_KEPT = 2048, 24_000_000
-_CHOICE_VALUES = 16_000_000  # of the images on which alternatives are compared
 
 
-def calibration_type(task: Task) -> type[Calibration]:
-    return ClassCalibration if isinstance(task, ClassTask) else RegressionCalibration
+def fit(
+    predictor: "Predictor",
+    train: Iterable[Any],
+    val: Iterable[Any] | None,
+    false_alarm_rate: float | None,
+    seed: int,
+    report: Report,
+) -> None:
+    """With no ``false_alarm_rate`` there is no novelty. The predictor changes only once all has gone well."""
+    if false_alarm_rate is not None:
+        check_false_alarm_rate(false_alarm_rate)
+    learns = predictor.posterior.learns(predictor.model)
+    train, val = repeatable(train) if learns else train, None if val is None else repeatable(val)
+    rest = batches_of(train)
+    opening = opening_of(rest, QUICK_VALUES)
+    taps = [] if false_alarm_rate is None else feature_taps(predictor, opening[0].images[:2])
+    problem = FitProblem(predictor, train, opening, val, report)
+    posterior = _fitted_posterior(predictor, problem, opening[0].targets is not None, seed)
+    fitted = (
+        predictor.variant() if posterior is predictor.posterior else predictor.unfitted().variant(posterior=posterior)
+    )
+    if predictor.calibration and not fitted.calibration:
+        problem.note("The earlier calibration held for other noise, and is gone; calibrate again.")
+    if false_alarm_rate is not None:
+        _learn_novelty(fitted, taps, batches_of(train) if learns else chain(opening, rest), val, false_alarm_rate)
+    vars(predictor).update(vars(fitted), notes=problem.notes)
 
 
-def fit(predictor: "Predictor", train: Iterable[Any], val: Iterable[Any] | None, false_alarm_rate: float) -> None:
-    train, val = batches_of(train), None if val is None else repeatable(val)
-    opening = _opening(train)
-    chosen, notes = _choose_posterior(predictor, opening if val is None else _opening(batches_of(val)))
-    taps = feature_taps(chosen, opening[0].images[:2])
-    held_out = None if val is None else _features(chosen, batches_of(val), taps)
-    opinions = OpinionSamples(taps)
-    novelty = fit_novelty(_features(chosen, chain(opening, train), taps, opinions), held_out, false_alarm_rate)
+def _learn_novelty(
+    predictor: "Predictor", taps: list[Tap], train: Iterable[Batch], val: Iterable[Any] | None, false_alarm_rate: float
+) -> None:
+    bare, opinions = predictor.unfitted(), OpinionSamples(taps)
+    # Frames of a clip are too alike to set a threshold for other clips.
+    is_clip = val is not None and any(next(batches_of(val)).clips or ())
+    held_out = None if val is None or is_clip else _features(bare, batches_of(val), taps)
+    predictor.novelty = fit_novelty(_features(bare, train, taps, opinions), held_out, false_alarm_rate)
     # A risk that is already learned goes on reading the second opinion that it was learned with.
     if not (predictor.calibration and predictor.second_opinion):
         predictor.second_opinion = opinions.fit()
-    predictor.posterior, predictor.novelty, predictor.notes = chosen.posterior, novelty, notes
+
+
+def _fitted_posterior(predictor: "Predictor", problem: FitProblem, has_labels: bool, seed: int) -> Posterior:
+    posterior = predictor.posterior
+    learns = posterior.learns(predictor.model)
+    if learns and posterior.needs_labels and not has_labels:
+        if posterior.learned:
+            return posterior
+        raise DubitoError(f"The method {posterior.name!r} learns from labels; give batches of (images, targets).")
+    if predictor.calibration and not learns:
+        return posterior  # a calibration holds only for the noise that it was learned with
+    with torch.inference_mode(False), borrowed_generators(predictor.device or torch.device("cpu"), seed):
+        fitted = posterior.fitted(problem)
+    if learns and fitted is not posterior and fitted.name == posterior.name and problem.has_labels:
+        problem.note(problem.verdict(fitted))
+    return fitted
 
 
 def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None) -> None:
     if coverage is not None and not 0 < coverage < 1:
         raise DubitoError(f"coverage is {coverage}; give a share between 0 and 1, such as 0.9.")
     val, level = repeatable(val), coverage or _DEFAULT_COVERAGE
-    spread = calibration_type(predictor.task)().with_spread(*_sample_draws(predictor, batches_of(val)))
+    spread = blank_calibration(predictor.task).with_spread(*sampled_draws(predictor, batches_of(val)))
     tempered = predictor.variant(calibration=spread)
     calibration, units = spread.completed(_labelled(tempered, batches_of(val)), level)
     if calibration.coverage is None and coverage is not None:
@@ -88,73 +119,6 @@ def _labelled(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tupl
         check.see(batch, prediction)
         yield prediction, replace(batch, targets=targets_at_working_size(predictor.task, batch, prediction))
     check.finish()
-
-
-def _sample_draws(predictor: "Predictor", batches: Iterable[Batch]) -> tuple[Tensor, Tensor]:
-    """(N, S, K) decoded draws and (N, C) targets, at an even sample of the labelled pixels."""
-    rng, reservoir = generator(0), None
-    bare = predictor.unfitted()
-    for batch in batches:
-        draws, targets = _sample_batch(bare, batch, rng)
-        known = targets.isfinite().any(1) if targets.is_floating_point() else targets[:, 0] != IGNORE
-        if reservoir is None:
-            reservoir = Reservoir(_VALUES_KEPT // draws[0].numel(), rng)
-        reservoir.add(draws[known], targets[known])
-    if not reservoir:
-        raise DubitoError("Every target is ignored or missing; check ignore_index, or give labelled data.")
-    draws, targets = reservoir.columns()
-    return draws, targets
-
-
-def _sample_batch(predictor: "Predictor", batch: Batch, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    picked, each_draw = None, []
-
-    def sample(maps: Maps) -> None:
-        nonlocal picked
-        is_dense = predictor.task.is_dense(maps.shape[1:], batch.images.shape)
-        size = batch.images.shape[2:] if is_dense else ()
-        for values in maps.values:
-            draw = cropped(replace(maps, values=values[None]).whole()[0], size)
-            picked = picked or pick_pixels(torch.ones_like(draw[:, 0], dtype=torch.bool), _PIXELS_AN_IMAGE, rng)
-            each_draw.append(at_pixels(draw, picked).float())
-
-    prediction = predictor.run(batch.images, Request(on_draws=sample))
-    targets = targets_at_working_size(predictor.task, batch, prediction)
-    assert picked is not None
-    targets = at_pixels(targets if targets.is_floating_point() else targets[:, None], picked)
-    return torch.stack(each_draw[-predictor.samples :], 1), targets
-
-
-def _opening(batches: Iterator[Batch]) -> list[Batch]:
-    """The first batches of a stream, which goes on from there."""
-    opening, values = [], 0
-    for batch in batches:
-        opening.append(batch.copy())
-        values += batch.images.numel()
-        if values >= _CHOICE_VALUES:
-            break
-    return opening
-
-
-def _choose_posterior(predictor: "Predictor", batches: list[Batch]) -> tuple["Predictor", list[str]]:
-    current = predictor.unfitted()
-    current(batches[0].images[:2], samples=1)
-    alternatives = predictor.posterior.alternatives(current.placed)
-    # A calibration holds only for the noise that it was learned with.
-    if not alternatives or batches[0].targets is None or predictor.calibration:
-        return current, []
-    candidates = [current.variant(posterior=posterior) for posterior in alternatives]
-    nlls = [
-        calibration_type(predictor.task)().nll(*_sample_draws(each, batches))
-        for each in (predictor.plain(), *candidates)
-    ]
-    best = min(range(len(candidates)), key=lambda index: nlls[index + 1])
-    before, after = (asdict(each) for each in (predictor.posterior, alternatives[best]))  # type: ignore[call-overload]
-    changes = ", ".join(f"{name} {value}" for name, value in after.items() if value != before[name])
-    note = (
-        f"fit chose {changes}: NLL {nlls[best + 1]:.4f}, against {nlls[1]:.4f} before and {nlls[0]:.4f} with no noise."
-    )
-    return candidates[best], [note]
 
 
 def _features(

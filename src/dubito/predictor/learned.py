@@ -13,6 +13,12 @@ from dubito.calibration.novelty import Novelty
 from dubito.calibration.opinion import SecondOpinion
 from dubito.calibration.regression import RegressionCalibration
 from dubito.calibration.risk import RiskModel
+from dubito.posteriors.bbb import WeightGaussians
+from dubito.posteriors.concrete import LearnedRates
+from dubito.posteriors.distill import Student
+from dubito.posteriors.parts.kronecker import Factors
+from dubito.posteriors.parts.layer_gaussians import LayerGaussians
+from dubito.posteriors.parts.weights import WeightSets
 from dubito.predictor.predictor import Predictor
 from dubito.runners.taps import Tap
 
@@ -27,6 +33,12 @@ _KINDS: dict[str, type] = {
     "risk": RiskModel,
     "second_opinion": SecondOpinion,
     "tap": Tap,
+    "factors": Factors,
+    "layer_gaussians": LayerGaussians,
+    "learned_rates": LearnedRates,
+    "student": Student,
+    "weight_gaussians": WeightGaussians,
+    "weight_sets": WeightSets,
 }
 
 
@@ -45,7 +57,8 @@ def flattened(predictor: Predictor) -> tuple[dict[str, Any], dict[str, Tensor]]:
             return [flatten(part, f"{name}.{index}") for index, part in enumerate(value)]
         return value
 
-    return {part: flatten(getattr(predictor, part), part) for part in PARTS}, tensors
+    parts = {part: getattr(predictor, part) for part in PARTS} | {"posterior": predictor.posterior.learned}
+    return {part: flatten(value, part) for part, value in parts.items()}, tensors
 
 
 def rebuilt(value: Any, tensors: Mapping[str, Tensor]) -> Any:

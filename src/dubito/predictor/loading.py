@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from dubito.checkpoints.weights import load_weights, read_weights
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.seeds import borrowed_generators
 from dubito.predictor.predictor import Predictor
-from dubito.predictor.saving import restore
+from dubito.predictor.saving import restore, settings_of
 from dubito.predictor.wrap import wrap
 
 _BUNDLED = {"street": Path(models.__file__).parent / "street"}
@@ -23,8 +24,8 @@ _LIBRARIES = {"timm": "timm", "hf": "transformers", "torchvision": "torchvision"
 
 
 def load(
-    name: str | PathLike[str],
-    model: nn.Module | None = None,
+    name: str | PathLike[str] | Sequence[str | PathLike[str]],
+    model: nn.Module | Sequence[nn.Module] | None = None,
     *,
     weights: str | PathLike[str] | None = None,
     num_classes: int | None = None,
@@ -34,12 +35,17 @@ def load(
 
     Args:
         name: ``"street"``, a saved folder, ``"timm:NAME"``, ``"hf:REPO"``, ``"torchvision:NAME"`` or
-            ``"file.py:function"``. Only the last runs code of yours.
+            ``"file.py:function"``. Only the last runs code of yours. A list of names is the ensemble of their models.
         model: For a saved folder whose architecture dubito cannot build. The weights go into a copy of it.
         weights: A state dict file, or a saved folder, in place of the named model's own weights.
         num_classes: The size of a library model's head, where ``weights`` were trained for other classes.
         options: Those of ``wrap``. They replace what was saved.
     """
+    if isinstance(name, (list, tuple)):
+        return _ensemble(
+            [load(each, model, weights=weights, num_classes=num_classes, **_of_members(options)) for each in name],
+            options,
+        )
     text = str(name)
     folder = _BUNDLED.get(name) if isinstance(name, str) else None
     if folder or Path(text).is_dir() or ":" not in text:
@@ -60,6 +66,21 @@ def load(
     if weights is not None:
         load_weights(model, read_weights(Path(weights)), Path(weights))
     return wrap(model.eval(), hints=hints, **options)
+
+
+def _of_members(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != "samples"} | {"method": "none"}
+
+
+def _ensemble(members: Sequence[Predictor], options: dict[str, Any]) -> Predictor:
+    first = members[0]
+    for number, each in enumerate(members, 1):
+        if (settings := settings_of(each.unfitted())) != (expected := settings_of(first.unfitted())):
+            part = next(part for part in settings if settings[part] != expected[part])
+            raise DubitoError(f"Models 1 and {number} of the ensemble differ in their {part}; give models that agree.")
+    own: dict[str, Any] = {"class_names": first.class_names, "palette": first.palette, "precision": first.precision}
+    own |= {"task": first.task.name, **settings_of(first)["task"]["options"]}
+    return wrap([each.model for each in members], hints=Hints(first.task.name, first.preprocess), **own | options)
 
 
 def _create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints | None]:

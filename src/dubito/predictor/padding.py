@@ -36,6 +36,10 @@ class Padder:
             return self._first_that_fits(images, compute, _MULTIPLES[:1]) or result
         return result
 
+    def padded(self, images: Tensor) -> Tensor:
+        """As ``run`` pads them, once it has met their size."""
+        return _padded(images, self._multiples[tuple(images.shape[2:])])
+
     def _first_that_fits(
         self,
         images: Tensor,

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dubito.calibration import Calibration
 from dubito.calibration.novelty import Novelty
 from dubito.calibration.opinion import SecondOpinion
 from dubito.core.errors import DubitoError
@@ -25,6 +26,7 @@ from dubito.posteriors.point import PointEstimate
 from dubito.predictor import fitting
 from dubito.predictor.explain import describe, explain
 from dubito.predictor.padding import Padder
+from dubito.predictor.problem import Report
 from dubito.predictor.request import Request, summarise
 from dubito.predictor.stream import Stream
 from dubito.runners.fast import FastRunner
@@ -35,7 +37,7 @@ from dubito.runners.taps import Capture
 from dubito.video.motion import Flow
 from dubito.video.smoothing import Smoothing, smoothing_named
 
-MAX_SAMPLES = 10_000
+DEFAULT_SAMPLES, MAX_SAMPLES = 30, 10_000
 RUNNERS: dict[str, type[FastRunner | PlainRunner]] = {"fast": FastRunner, "plain": PlainRunner}
 PRECISIONS = ("float32", "bfloat16")
 
@@ -59,7 +61,7 @@ class Predictor:
         task: Task,
         posterior: Posterior,
         *,
-        samples: int,
+        samples: int | None,
         preprocess: Preprocess,
         class_names: Sequence[str] | None = None,
         palette: Sequence[Sequence[int]] | None = None,
@@ -70,12 +72,12 @@ class Predictor:
             if value not in allowed:
                 raise DubitoError(f"{name} is {value!r}; use {' or '.join(map(repr, allowed))}.")
         posterior.check(model)
-        self.model, self.task, self.posterior = model, task, posterior
-        self.samples = self._checked(samples)
+        self.model, self.task, self.posterior = model, task, posterior.for_model(model)
+        self.samples = samples
         self.preprocess, self.class_names, self.palette = preprocess, class_names, palette
         self.precision = precision
         self.runner = RUNNERS[runner]()
-        self.calibration: fitting.Calibration | None = None
+        self.calibration: Calibration | None = None
         self.novelty: Novelty | None = None
         self.second_opinion: SecondOpinion | None = None
         self.notes: list[str] = []
@@ -120,16 +122,27 @@ class Predictor:
             )
         return self.calibration.after(prediction) if self.calibration else prediction
 
-    def fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, false_alarm_rate: float = 0.05) -> Self:
-        """Learn the novelty score from training images, and choose a dropout rate where it was a guess.
+    def fit(
+        self,
+        train: Iterable[Any],
+        val: Iterable[Any] | None = None,
+        *,
+        novelty: bool = True,
+        false_alarm_rate: float = 0.05,
+        seed: int = 0,
+        on_progress: Report = lambda title, done, total: None,
+    ) -> Self:
+        """Learn the posterior and the novelty score. The model stays as it is, and on an error so does the predictor.
 
         Args:
-            train: Batches of images, or of (images, targets). Targets are needed to choose a rate, and
-                sharpen the risk of a segmenter.
-            val: Held-out batches for the threshold and the rate; without them, ``train`` serves.
+            train: Batches of (images, targets). Images alone are enough for dropout, ``distill`` and given ensembles.
+            val: Held-out batches for every choice; without them, a slice of ``train`` serves.
+            novelty: Without it, the posterior alone is learned, which saves a pass over the data.
             false_alarm_rate: The share of familiar images that may pass the novelty threshold.
+            seed: Fixes the noise of training.
+            on_progress: Told the name of each long step, and how much of it is done.
         """
-        fitting.fit(self, train, val, false_alarm_rate)
+        fitting.fit(self, train, val, false_alarm_rate if novelty else None, seed, on_progress)
         return self
 
     def calibrate(self, val: Iterable[Any], *, coverage: float | None = None) -> Self:
@@ -146,7 +159,8 @@ class Predictor:
     def variant(self, **attributes: Any) -> Self:
         """A predictor on the same model, with these attributes replaced."""
         other = copy.copy(self)
-        vars(other).update(attributes)
+        for name, value in attributes.items():
+            setattr(other, name, value)
         if other.posterior is not self.posterior:
             other.runner = type(self.runner)()
         return other
@@ -220,6 +234,21 @@ class Predictor:
         save(self, Path(folder), half)
 
     @property
+    def samples(self) -> int:
+        """The draws of a call: those asked for, or 30, but of an ensemble at most and by default all its members."""
+        return self._draws(self.asked_samples)
+
+    @samples.setter
+    def samples(self, samples: int | None) -> None:
+        self._draws(samples)
+        self.asked_samples = samples and int(samples)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it can predict: some methods need ``fit`` first."""
+        return self.posterior.learned is not None or not self.posterior.learns(self.model)
+
+    @property
     def device(self) -> torch.device | None:
         """The model's device, or None for a model with no tensors."""
         return next((each.device for part in (self.model.parameters(), self.model.buffers()) for each in part), None)
@@ -233,10 +262,19 @@ class Predictor:
         """The posterior with its sites decided, once there has been a call."""
         return self._placement[1] if self._placement else self.posterior
 
+    def padded(self, images: Tensor) -> Tensor:
+        """As the model gets them, once there has been a call on their size."""
+        return self._padder.padded(self._on_device(images))
+
     def forward_for(
         self, images: Tensor, seed: int = 0, samples: int | None = None, *, afresh: bool = False
     ) -> Forward:
         """The draws of one call, with the noise placed: where it was for earlier inputs, unless ``afresh``."""
+        if not self.is_ready:
+            raise DubitoError(
+                f"The method {self.posterior.name!r} has to learn from data first; call fit(train_loader), or run "
+                "dubito fit."
+            )
         bfloat16 = self.precision == "bfloat16"
         forward = Forward(self.model, self.task, self.posterior, images, seed, samples or self.samples, bfloat16)
 
@@ -252,17 +290,20 @@ class Predictor:
     def _predict_padded(
         self, images: Tensor, size: Sequence[int], request: Request
     ) -> tuple[Prediction, Sequence[int] | None]:
-        samples = self._checked(self.samples if request.samples is None else request.samples)
+        samples = self._draws(self.asked_samples if request.samples is None else request.samples)
         taps = [tap for learned in (self.novelty, self.second_opinion) if learned for tap in learned.taps]
         own = Capture(taps)
         captures = [own, request.capture] if request.capture else [own]
         adjust = self.calibration.before if self.calibration else lambda maps: maps
 
         def attempt(afresh: bool) -> tuple[Prediction, Sequence[int] | None]:
-            forward = replace(
-                self.forward_for(images, request.seed, samples, afresh=afresh), captures=captures, turn=request.turn
-            )
-            return summarise(self.runner.draws(forward), self.task, images.shape, request, adjust)
+            forward = replace(self.forward_for(images, request.seed, samples, afresh=afresh), captures=captures)
+            if taps and request.turn and samples < (self.posterior.distinct_draws or 0):
+                # Members take turns, but novelty knows the features of the first alone.
+                forward(0)
+                forward = replace(forward, captures=())
+            forward = replace(forward, turn=request.turn)
+            return summarise(self.runner.draws(forward), forward, request, adjust)
 
         try:
             prediction, map_size = attempt(afresh=False)
@@ -287,7 +328,8 @@ class Predictor:
             raise DubitoError(f"The input has shape {tuple(images.shape)}; give a batch of at least one image.")
         return images.detach().to(self.device)
 
-    def _checked(self, samples: int) -> int:
-        if not isinstance(samples, (int, np.integer)) or not 1 <= samples <= MAX_SAMPLES:
-            raise DubitoError(f"samples is {samples!r}; give a whole number from 1 to {MAX_SAMPLES:,}.")
-        return int(samples) if self.posterior.stochastic else 1
+    def _draws(self, asked: int | None) -> int:
+        if asked is not None and not (isinstance(asked, (int, np.integer)) and 1 <= asked <= MAX_SAMPLES):
+            raise DubitoError(f"samples is {asked!r}; give a whole number from 1 to {MAX_SAMPLES:,}.")
+        distinct = self.posterior.distinct_draws
+        return min(int(asked or distinct or DEFAULT_SAMPLES), distinct or MAX_SAMPLES)

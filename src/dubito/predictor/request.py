@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from dubito.core.errors import DubitoError
 from dubito.core.maps import Maps
 from dubito.core.prediction import Prediction
-from dubito.core.protocols import Task
 from dubito.core.summary import Summary
-from dubito.runners.forward import Turn
+from dubito.runners.forward import Forward, Turn
 from dubito.runners.taps import Capture
 
 
@@ -37,17 +37,26 @@ class Request:
 
 
 def summarise(
-    groups: Iterable[Maps], task: Task, images_shape: Sequence[int], request: Request, adjust: Callable[[Maps], Maps]
+    groups: Iterable[Maps], forward: Forward, request: Request, adjust: Callable[[Maps], Maps]
 ) -> tuple[Prediction, Sequence[int] | None]:
     """The prediction from groups of draws, and the size of the model's own maps if it makes any."""
+    task, images_shape, basis = forward.task, forward.images.shape, forward.posterior.basis
+    if request.draws and basis is not None:
+        raise DubitoError("A closed form has no draws to give; for Laplace, wrap the model with closed_form=False.")
     summary, map_size, kept, stride = None, None, [], 1
+    shape: tuple[int, ...] = ()
     for maps in groups:
         if task.is_dense(maps.shape[1:], images_shape):
             map_size = maps.shape[3:]
             is_small = len(map_size) == 2 and 4 * maps.values.shape[3:].numel() <= 1.1 * math.prod(images_shape[2:])
             stride = 2 if request.coarse and is_small else 1
             maps = maps.resized([math.ceil(length / stride) for length in images_shape[2:]])
-        maps = adjust(task.decode(maps))
+        maps = adjust(task.decode(replace(maps, basis=basis)))
+        if summary and maps.shape[1:] != shape:
+            raise DubitoError(
+                f"The draws differ in shape, {shape} and {maps.shape[1:]}; give models with the same outputs."
+            )
+        shape = maps.shape[1:]
         summary = summary or task.summary(maps, request.variance)
         summary.add(maps)
         request.on_draws(maps)

@@ -1,7 +1,8 @@
 """A predictor to and from a saved folder."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from dubito.checkpoints.weights import load_weights
 from dubito.core.errors import DubitoError
 from dubito.core.modules import copied
 from dubito.data.preprocess import Preprocess
+from dubito.nn.model_list import ModelList
 from dubito.predictor.learned import PARTS, flattened, rebuilt
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.wrap import wrap
@@ -24,18 +26,21 @@ _MODEL = "model."
 
 def settings_of(predictor: Predictor) -> dict[str, Any]:
     """Everything but the tensors that decides a predictor's results."""
-    task: Any = predictor.task
-    posterior: Any = predictor.posterior
+    task, posterior = predictor.task, predictor.posterior
     return {
-        "task": {"name": task.name, "options": asdict(task)},
-        "method": {"name": posterior.name, "options": asdict(posterior)},
-        "samples": predictor.samples,
+        "task": {"name": task.name, "options": _options(task)},
+        "method": {"name": posterior.name, "options": _options(posterior)},
+        "samples": predictor.asked_samples if posterior.distinct_draws else predictor.samples,
         "precision": predictor.precision,
         "preprocess": asdict(predictor.preprocess),
         "class_names": predictor.class_names and list(predictor.class_names),
         "palette": predictor.palette and [list(map(int, colour)) for colour in predictor.palette],
         **flattened(predictor)[0],
     }
+
+
+def _options(part: Any) -> dict[str, Any]:
+    return {each.name: getattr(part, each.name) for each in fields(part) if each.name not in ("learned", "teacher")}
 
 
 def tensors_of(predictor: Predictor) -> dict[str, torch.Tensor]:
@@ -52,7 +57,7 @@ def save(predictor: Predictor, folder: Path, half: bool) -> None:
     write_folder(folder, settings_of(predictor) | {"architecture": adapters.architecture_of(predictor.model)}, tensors)
 
 
-def restore(folder: Path, model: nn.Module | None, overrides: dict[str, Any]) -> Predictor:
+def restore(folder: Path, model: nn.Module | Sequence[nn.Module] | None, overrides: dict[str, Any]) -> Predictor:
     """The predictor saved in ``folder``. ``overrides`` are options of ``wrap`` that replace the saved ones."""
     settings, tensors = read_folder(folder)
     try:
@@ -62,30 +67,50 @@ def restore(folder: Path, model: nn.Module | None, overrides: dict[str, Any]) ->
                 f"dubito cannot build the architecture saved in {folder}; pass it with model=, or on the "
                 f"command line as --model file.py:function --weights {folder}."
             )
-        model = adapters.build(architecture) if model is None else copied(model)
+        model = adapters.build(architecture) if model is None else _copy_like(settings, model)
         weights = {name.removeprefix(_MODEL): tensor for name, tensor in tensors.items() if name.startswith(_MODEL)}
         load_weights(model, weights, folder)
         predictor = wrap(model, **options)
-        for part in _still_valid(settings, json.loads(json.dumps(settings_of(predictor)))):
+        valid = _still_valid(settings, json.loads(json.dumps(settings_of(predictor))))
+        for part in valid & set(PARTS):
             setattr(predictor, part, rebuilt(settings[part], tensors))
+        if "posterior" in valid and settings.get("posterior"):
+            moved = {
+                name: tensor.to(predictor.device) for name, tensor in tensors.items() if name.startswith("posterior.")
+            }
+            predictor.posterior = replace(predictor.posterior, learned=rebuilt(settings["posterior"], moved))  # type: ignore[type-var]
         return predictor
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(folder, error) from error
 
 
-def _still_valid(saved: dict[str, Any], current: dict[str, Any]) -> tuple[str, ...]:
+def _copy_like(settings: dict[str, Any], model: nn.Module | Sequence[nn.Module]) -> nn.Module:
+    """One model can stand for all the members of an ensemble that was given as a list."""
+    if isinstance(model, (list, tuple, nn.ModuleList)):
+        return ModelList(map(copied, model))
+    assert isinstance(model, nn.Module)
+    is_list = settings["method"]["name"] == "ensemble" and settings["method"]["options"].keys() == {"members"}
+    return (
+        ModelList(copied(model) for _ in range(settings["method"]["options"]["members"])) if is_list else copied(model)
+    )
+
+
+def _still_valid(saved: dict[str, Any], current: dict[str, Any]) -> set[str]:
     """What was learned holds only for the input, output and noise that it was learned with."""
 
     def same(part: str) -> bool:
-        return _without_ignore_index(saved[part]) == _without_ignore_index(current[part])
+        # An option that did not exist at the time of saving has its default.
+        options = saved[part]["options"].items()
+        unchanged = all(
+            current[part]["options"].get(name) == value for name, value in options if name != "ignore_index"
+        )
+        return saved[part]["name"] == current[part]["name"] and unchanged
 
-    if not same("preprocess"):
-        return ()
-    return PARTS if same("task") and same("method") else ("novelty",)
-
-
-def _without_ignore_index(part: dict[str, Any]) -> dict[str, Any]:
-    return part | {"options": part.get("options", {}) | {"ignore_index": None}}
+    same_noise, same_input = same("task") and same("method"), saved["preprocess"] == current["preprocess"]
+    # Novelty was learned on the features of the first draw, which another method may not give.
+    same_features = same_input and (same_noise or not saved.get("posterior"))
+    holds = dict.fromkeys(PARTS, same_noise and same_input) | {"posterior": same_noise, "novelty": same_features}
+    return {part for part, value in holds.items() if value}
 
 
 def _wrap_options(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

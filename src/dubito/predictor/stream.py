@@ -182,8 +182,10 @@ class Stream:
         if self._request.samples is None and self._draws_are_cheap is None:
             blank = images.new_zeros(*images.shape[:2], *self._padded_size).to(self._predictor.device)
             self._draws_are_cheap = noise_is_last(self._predictor.forward_for(blank))
-        if self._draws_are_cheap:
-            return min(cycle, _CHEAP_DRAWS), Turn(0, min(cycle, _CHEAP_DRAWS))
+        # An ensemble has no few members that stand for the rest, so it is all of them or turns.
+        few = cycle if self._predictor.posterior.distinct_draws else min(cycle, _CHEAP_DRAWS)
+        if self._draws_are_cheap and few <= 2 * _CHEAP_DRAWS:
+            return few, Turn(0, few)
         samples = self._request.samples or min(cycle, max(1, round(seconds * _DRAWS_A_SECOND)))
         self._draws_taken += samples
         return samples, Turn(self._draws_taken - samples, max(cycle, samples))

@@ -12,6 +12,7 @@ from dubito.adapters.base import Hints
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.modules import copied, input_channels
 from dubito.data.preprocess import Preprocess
+from dubito.nn.model_list import ModelList
 from dubito.posteriors import POSTERIORS
 from dubito.predictor.predictor import Predictor
 from dubito.tasks import TASKS
@@ -20,10 +21,10 @@ Part = TypeVar("Part")
 
 
 def wrap(
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     task: str | None = None,
-    method: str = "dropout",
-    samples: int = 30,
+    method: str | None = None,
+    samples: int | None = None,
     *,
     size: Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
@@ -41,15 +42,15 @@ def wrap(
     Args:
         task: ``"classification"``, ``"segmentation"`` or ``"regression"``; by default what the model's
             library says that it is for.
-        method: ``"dropout"``, or ``"none"`` for the plain model.
-        samples: The number of draws.
+        method: ``"dropout"``, ``"concrete"``, ``"ensemble"``, ``"bootstrap"``, ``"sgld"``, ``"bbb"``, ``"laplace"``,
+            ``"distill"``, ``"auto"`` or ``"none"``. By default dropout, and for a list of models their ensemble.
+        samples: The number of draws; by default 30, or all the members of an ensemble.
         size: The working (H, W) for ``predict``. Like ``mean``, ``std`` and ``class_names``, it comes
             from the model's own config where it has one.
         device: Where to run. A model that is elsewhere is copied there.
         precision: ``"float32"``, or ``"bfloat16"`` to run the model (never the statistics) in that.
         runner: ``"fast"``, or ``"plain"`` for the reference loop.
-        options: Those of the method (``where``, ``rate``, ``stratified``) and of the task (``outputs``,
-            ``output_key``, ``ignore_index``).
+        options: Those of the method, such as ``where``, and of the task, such as ``outputs``.
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Dropout2d(0.2), nn.Conv2d(8, 5, 1))
@@ -57,7 +58,10 @@ def wrap(
         torch.Size([1, 24, 32])
     """
     model = on_device(_plain_module(model), device)
-    hints = hints or hints_of(model)
+    hints, is_list = hints or hints_of(model), isinstance(model, ModelList)
+    method = method or ("ensemble" if is_list else "dropout")
+    if is_list and method not in ("ensemble", "none"):
+        raise DubitoError(f"A list of models is an ensemble; use method='ensemble', or give {method!r} one model.")
     task_type, method_type = _named("task", task or hints.task, TASKS), _named("method", method, POSTERIORS)
     known = {*_option_names(task_type), *_option_names(method_type)}
     if unknown := options.keys() - known:
@@ -95,7 +99,11 @@ def on_device(model: nn.Module, device: str | torch.device | None) -> nn.Module:
     return model if all(each.device == target for each in model.parameters()) else copied(model).to(target)
 
 
-def _plain_module(model: nn.Module) -> nn.Module:
+def _plain_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
+    if isinstance(model, (list, tuple)) or type(model) is nn.ModuleList:
+        if len(model) < 2:
+            raise DubitoError(f"An ensemble needs at least two models, and the list has {len(model)}; give more.")
+        return ModelList(map(_plain_module, model))
     if not isinstance(model, nn.Module):
         raise DubitoError(f"wrap takes a torch.nn.Module, not a {type(model).__name__}; for a name, use dubito.load.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
@@ -118,7 +126,7 @@ def _named(kind: str, name: str | None, choices: Mapping[str, Part]) -> Part:
 
 
 def _option_names(part: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(part)]
+    return [field.name for field in dataclasses.fields(part) if field.name != "learned"]
 
 
 def _made(part: type[Part], options: Mapping[str, Any]) -> Part:

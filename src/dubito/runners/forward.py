@@ -1,7 +1,7 @@
 """One draw through the user's model, which is left as it was."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError, ModelError, first_line
+from dubito.core.modules import swapped
 from dubito.core.protocols import Noise, Posterior, Sampling, Task
 from dubito.core.seeds import borrowed_generators
 from dubito.runners.taps import Capture
@@ -87,7 +88,6 @@ class Forward:
             watcher.saw_noise(noise, value)
             return value
 
-        sampling = Sampling(self.seed, self.turn.cycle if self.turn else self.samples, len(self.images), inject)
         with (
             self.lock(),
             _evaluating(self.model),
@@ -100,12 +100,22 @@ class Forward:
                 hooks.enter_context(capture.watching(self.model, self.images))
             images = self.images.clone()  # some models normalise their input in place
             watcher.saw_input(images)
-            with watcher.watching(), self.posterior.active(self.model, sampling):
+            with watcher.watching(), self._active(inject):
                 output = self.task.select(_call(self.model, images), images)
             watcher.saw_output(output, used_generator())
         if self.posterior.stochastic and not met:
             raise NoNoise("The model met no noise on this input; choose other sites with where=.")
         return output
+
+    def differentiable(self, value_of: Callable[[Noise], Tensor]) -> Tensor:
+        """The output with these values in place of the noise. Gradients flow to them, never to the model."""
+        constants = {name: each.detach() for name, each in self.model.named_parameters()}
+        with self.lock(), _evaluating(self.model), swapped(self.model, constants), self._active(value_of):
+            return self.task.select(_call(self.model, self.images.clone()), self.images)
+
+    def _active(self, inject: Callable[[Noise], Tensor]) -> AbstractContextManager[object]:
+        samples = self.turn.cycle if self.turn else self.samples
+        return self.posterior.active(self.model, Sampling(self.seed, samples, len(self.images), inject))
 
     def lock(self) -> AbstractContextManager[object]:
         """Held while hooks or flags are on the model, so that threads may share it."""

@@ -20,7 +20,7 @@ RESIZE_MODES = {
 
 def shortened(tape: Tape) -> Tape:
     """With the rewrites that suit any engine."""
-    tape = _defer_resizes(tape)
+    tape = resizes_deferred(tape)
     return tape if tape.writes_through_views else _fuse_pairs(tape, _fold_batch_norm)
 
 
@@ -33,7 +33,7 @@ def optimised(tape: Tape) -> Tape:
     return replace(tape, steps=[_with_channels_last_weight(step) for step in tape.steps])
 
 
-def _defer_resizes(tape: Tape) -> Tape:
+def resizes_deferred(tape: Tape) -> Tape:
     """Leave a closing resize to the summary, which then never holds a draw at full size."""
     while tape.steps and tape.steps[-1].results == [tape.output]:
         last = tape.steps[-1]

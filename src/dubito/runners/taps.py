@@ -12,6 +12,7 @@ from torch import Tensor, jit, nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.maps import has_aspect
+from dubito.core.modules import submodule
 
 _WIDE = 512
 
@@ -40,7 +41,7 @@ class Capture:
         with ExitStack() as hooks:
             calls: Counter[tuple[str, bool]] = Counter()
             for name in self._module_names(model):
-                module, seen = _submodule(model, name), partial(self._seen, calls, name)
+                module, seen = submodule(model, name), partial(self._seen, calls, name)
                 # First in line, so that it sees the input before any added dropout does.
                 hooks.enter_context(module.register_forward_pre_hook(seen, prepend=True))
                 hooks.enter_context(module.register_forward_hook(seen))
@@ -93,7 +94,7 @@ def choose_taps(model: nn.Module, head: str, run: Callable[[Capture], object]) -
     if read is None:
         raise DubitoError(f"Cannot read the features that go into {head!r}; call that layer with a plain tensor.")
     earliest = next(each for each in seen if (each.shape, each.checksum) == (read.shape, read.checksum))
-    last_axis = isinstance(_submodule(model, head), nn.Linear)
+    last_axis = isinstance(submodule(model, head), nn.Linear)
     taps = [Tap(*earliest.key, channel_axis=-1 if last_axis else 1)]
     levels = _encoder_levels(seen[: seen.index(read)], seen[0].shape)
     return taps + [Tap(*each.key) for each in levels[:-3:-1] if each.checksum != read.checksum]
@@ -122,10 +123,3 @@ def _outermost(level: Sequence[_Sighting]) -> _Sighting:
         return each.key[0].count("."), not level[0].key[0].startswith(parent), each.shape[1] > _WIDE
 
     return min(reversed(level), key=rank)
-
-
-def _submodule(model: nn.Module, name: str) -> nn.Module:
-    try:
-        return model.get_submodule(name)
-    except AttributeError:
-        raise DubitoError(f"The model no longer has the module {name!r} that novelty reads; fit again.") from None

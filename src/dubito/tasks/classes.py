@@ -1,19 +1,24 @@
 """Classes for each image or for each pixel."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
+from dubito.core.gaussian_logits import GaussianLogits
 from dubito.core.labels import IGNORE
 from dubito.core.maps import Maps
+from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.summary import ClassSummary
+from dubito.nn.losses import bounded, class_nll, noisy_logit_nll
 from dubito.tasks.outputs import pick_tensor
 
-_PROBS_SLACK = 0.02
+_PROBS_SLACK, _TINY = 0.02, 1e-30
 USUAL_VOID = 255
 
 
@@ -22,7 +27,8 @@ class ClassTask:
     """A single channel is the second of two classes, under a sigmoid.
 
     Attributes:
-        outputs: ``"logits"`` (log probabilities too) or ``"probs"``. It is never guessed from the values.
+        outputs: ``"logits"`` (log probabilities too), ``"probs"``, or ``"logits_log_var"`` for logits and then the log
+            variance of the noise on each. It is never guessed from the values.
         output_key: The key or position of the output, where the model returns several.
         ignore_index: The label of pixels or images that have none.
     """
@@ -32,24 +38,28 @@ class ClassTask:
     ignore_index: int = USUAL_VOID
 
     def __post_init__(self) -> None:
-        if self.outputs not in ("logits", "probs"):
-            raise DubitoError(f"outputs is {self.outputs!r}; for classes, use 'logits' or 'probs'.")
+        if self.outputs not in ("logits", "probs", "logits_log_var"):
+            raise DubitoError(f"outputs is {self.outputs!r}; for classes, use 'logits', 'probs' or 'logits_log_var'.")
 
     def decode(self, selected: Maps) -> Maps:
-        binary = selected.shape[2] == 1
-        if self.outputs == "logits":
-            logits = selected.values
-            return replace(selected, values=torch.cat([torch.zeros_like(logits), logits], 2)) if binary else selected
+        if self.outputs == "probs":
+            return self._from_probs(selected)
+        if self.outputs == "logits_log_var":
+            return _without_logit_noise(selected)
+        return _two_sided(selected)
+
+    def _from_probs(self, selected: Maps) -> Maps:
+        binary = selected.channels == 1
         probs = selected.whole()
         probs = torch.cat([1 - probs, probs], 2) if binary else probs
         if probs.min() < -_PROBS_SLACK or (probs.sum(2) - 1).abs().max() > _PROBS_SLACK:
             raise DubitoError(
                 "outputs is 'probs', but the model's outputs are not probabilities that sum to 1; try outputs='logits'."
             )
-        return Maps(probs.clamp(min=0).log_())
+        return Maps(probs.clamp(min=_TINY).log())
 
     def summary(self, decoded: Maps, variance: bool) -> ClassSummary:
-        return ClassSummary(decoded.shape[1:], decoded.like(), variance)
+        return ClassSummary((decoded.shape[1], decoded.channels, *decoded.shape[3:]), decoded.like(), variance)
 
     def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
         """(B, *) ids, with IGNORE where there is none."""
@@ -70,6 +80,58 @@ class ClassTask:
 
     def each_draw(self, decoded: Maps) -> Tensor:
         return decoded.whole().softmax(2)
+
+    def nll(self, selected: Tensor, targets: Tensor) -> Tensor:
+        if self.outputs != "logits_log_var":
+            return class_nll(self.decode(Maps(selected[None])).values[0], targets)
+        logits, log_var = _logits_and_noise(Maps(selected[None]))
+        return noisy_logit_nll(logits.values[0], log_var[0], targets)
+
+    def curvature_root(self, selected: Tensor, vectors: Tensor) -> Tensor:
+        """That of the softmax, diag(p) - p p^T, taken back through ``decode``."""
+        logits, back = torch.func.vjp(lambda values: self.decode(Maps(values[None])).values[0], selected)[:2]
+        probs = logits.softmax(1)
+        if selected.shape[1] == 1:  # two classes have one degree of freedom, so one vector spans them
+            return back(torch.cat([-vectors, vectors], 1) * probs.prod(1, keepdim=True).sqrt())[0]
+        scaled = probs.sqrt() * vectors[:, : probs.shape[1]]
+        return back(scaled - probs * scaled.sum(1, keepdim=True))[0]
+
+    def with_noise_of(self, selected: Tensor, targets: Tensor) -> Any:
+        return self
+
+    def divergence(self, student: Prediction, teacher: Prediction) -> Tensor:
+        assert isinstance(student, ClassPrediction) and isinstance(teacher, ClassPrediction)
+        log_ratio = teacher.probs.clamp(min=_TINY).log() - student.probs.clamp(min=_TINY).log()
+        return (teacher.probs * log_ratio).sum(1).mean()
+
+
+def _two_sided(logits: Maps) -> Maps:
+    if logits.channels > 1:
+        return logits
+    values = torch.cat([torch.zeros_like(logits.values[:, :, :1]), logits.values], 2)
+    return replace(logits, values=values, basis=None if logits.basis is None else F.pad(logits.basis, (0, 0, 1, 0)))
+
+
+def _logits_and_noise(selected: Maps) -> tuple[Maps, Tensor]:
+    half, values = selected.channels // 2, selected.values.to(selected.dtype)
+    if selected.channels % 2:
+        raise DubitoError(
+            f"outputs is 'logits_log_var', but the model returned {selected.channels} channels, which do not split "
+            "into logits and log variances; try outputs='logits'."
+        )
+    logits = torch.cat([values[:, :, :half], values[:, :, 2 * half :]], 2)
+    log_var = bounded(values[:, :, half : 2 * half])
+    basis = None if selected.basis is None else selected.basis[:half]
+    if half == 1:
+        log_var = torch.cat([log_var, log_var], 2) - math.log(2)
+    return _two_sided(replace(selected, values=logits, basis=basis)), log_var
+
+
+def _without_logit_noise(selected: Maps) -> Maps:
+    """Logits whose softmax is the mean over the noise, which thus counts as aleatoric."""
+    logits, log_var = _logits_and_noise(selected)
+    noisy = GaussianLogits(logits.values[:, :, : logits.channels], (log_var / 2).exp(), torch.eye(logits.channels))
+    return replace(logits, values=torch.cat([noisy.softened(), logits.values[:, :, logits.channels :]], 2))
 
 
 class Classification(ClassTask):

@@ -1,7 +1,7 @@
 """Real values for each image or for each pixel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -9,7 +9,10 @@ from torch import Tensor
 
 from dubito.core.errors import DubitoError
 from dubito.core.maps import Maps, has_aspect
+from dubito.core.noise_shapes import NOISE_SHAPES
+from dubito.core.prediction import Prediction, RegressionPrediction
 from dubito.core.summary import RegressionSummary
+from dubito.nn.losses import bounded, regression_nll
 from dubito.tasks.outputs import named_tensors, pick_tensor
 
 
@@ -21,16 +24,25 @@ class Regression:
         outputs: ``"mean"``, or ``"mean_log_var"`` for a model that also predicts its noise: a pair of
             tensors, or one tensor with the means in the first half of its channels.
         output_key: The key or position of the output, where the model returns several.
+        noise: ``"gaussian"``, or ``"laplace"`` for a model that was trained for absolute error.
+        noise_variance: For the likelihood in ``fit``, where the model predicts none: one value, or one for each
+            output. By default it is the model's mean squared error.
     """
 
     outputs: str = "mean"
     output_key: str | int | None = None
+    noise: str = "gaussian"
+    noise_variance: float | Sequence[float] | None = None
 
     name: ClassVar[str] = "regression"
 
     def __post_init__(self) -> None:
         if self.outputs not in ("mean", "mean_log_var"):
             raise DubitoError(f"outputs is {self.outputs!r}; for regression, use 'mean' or 'mean_log_var'.")
+        if self.noise not in NOISE_SHAPES:
+            raise DubitoError(f"noise is {self.noise!r}; use {' or '.join(map(repr, NOISE_SHAPES))}.")
+        if self.noise_variance is not None and not (torch.tensor(self.noise_variance) > 0).all():
+            raise DubitoError(f"noise_variance is {self.noise_variance}; give values above 0.")
 
     def select(self, output: object, images: Tensor) -> Tensor:
         if self.outputs == "mean":
@@ -60,7 +72,8 @@ class Regression:
         return selected
 
     def summary(self, decoded: Maps, variance: bool) -> RegressionSummary:
-        return RegressionSummary((decoded.shape[1], self._channels(decoded), *decoded.shape[3:]), decoded.like())
+        shape = (decoded.shape[1], self._channels(decoded), *decoded.shape[3:])
+        return RegressionSummary(shape, decoded.like(), self.noise)
 
     def each_draw(self, decoded: Maps) -> Tensor:
         return decoded.whole()[:, :, : self._channels(decoded)]
@@ -70,5 +83,36 @@ class Regression:
         given = given.float()
         return given.unsqueeze(1) if given.ndim == len(shape) - 1 else given
 
+    def nll(self, selected: Tensor, targets: Tensor) -> Tensor:
+        return regression_nll(NOISE_SHAPES[self.noise], *self._mean_and_log_var(selected), targets)
+
+    def curvature_root(self, selected: Tensor, vectors: Tensor) -> Tensor:
+        mean, log_var = self._mean_and_log_var(selected)
+        of_mean, of_log_var = NOISE_SHAPES[self.noise].information
+        information = torch.cat([of_mean * (-bounded(log_var)).exp(), torch.full_like(mean, of_log_var)], 1)
+        return information[:, : selected.shape[1]].sqrt() * vectors
+
+    def with_noise_of(self, selected: Tensor, targets: Tensor) -> "Regression":
+        if self.outputs != "mean" or self.noise_variance is not None:
+            return self
+        errors = (selected - targets).square().movedim(1, 0).flatten(1).nanmean(1)
+        # A perfect fit would leave no room for any posterior.
+        least = 1e-8 * float(selected.square().mean()) + 1e-20
+        return replace(self, noise_variance=errors.nan_to_num(1).clamp(min=least).tolist())
+
+    def divergence(self, student: Prediction, teacher: Prediction) -> Tensor:
+        assert isinstance(student, RegressionPrediction) and isinstance(teacher, RegressionPrediction)
+        gap = (student.mean - teacher.mean).square().mean() / (2 * teacher.total.mean() + 1e-20)
+        if self.outputs == "mean" or not teacher.aleatoric.all():
+            return gap
+        return gap + (student.aleatoric.log() - teacher.aleatoric.log()).square().mean() / 4
+
+    def _mean_and_log_var(self, selected: Tensor) -> tuple[Tensor, Tensor]:
+        if self.outputs != "mean":
+            mean, log_var = selected.chunk(2, 1)
+            return mean, log_var
+        variance = selected.new_tensor(self.noise_variance or 1.0)
+        return selected, variance.log().view(-1, *[1] * (selected.ndim - 2)).expand_as(selected)
+
     def _channels(self, decoded: Maps) -> int:
-        return decoded.shape[2] if self.outputs == "mean" else decoded.shape[2] // 2
+        return decoded.channels if self.outputs == "mean" else decoded.channels // 2

@@ -1,0 +1,30 @@
+"""What the experiments share. Each runs as ``python -m experiments.NAME DATA``, and prints Markdown tables."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from dubito.data.layouts import Split, open_split
+from dubito.data.loader import evenly_spaced
+
+
+def data_folder(name: str) -> Path:
+    return Path(sys.argv[1]) / name
+
+
+def split_of(dataset: str, name: str, most: int | None = None, **options: object) -> Split:
+    split = open_split(data_folder(dataset), name, **options)
+    return evenly_spaced(split, most) if most else split
+
+
+class Table:
+    """Prints each row as it comes."""
+
+    def __init__(self, heading: str, columns: Sequence[str]) -> None:
+        self.columns = columns
+        print(f"\n| {heading} | {' | '.join(columns)} |\n" + "|---" * (len(columns) + 1) + "|")
+
+    def add(self, name: object, figures: Mapping[str, object]) -> None:
+        values = (figures.get(column, "") for column in self.columns)
+        cells = (f"{value:#.4g}" if isinstance(value, float) else str(value) for value in values)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -1,0 +1,54 @@
+"""The models of an ensemble, as one module."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from dubito.core.modules import tensors_in
+
+_CONTENTS = ("_parameters", "_buffers", "_modules", "training")
+
+
+class ModelList(nn.ModuleList):
+    """Calling it calls the ``chosen`` model, which outside a draw is the first."""
+
+    chosen = 0
+
+    def forward(self, images: Tensor) -> Any:
+        return self[self.chosen](images)
+
+    def differing_tensors(self) -> dict[str, list[Tensor]] | None:
+        """The values of each tensor that is not the same in all. None if more than tensors differs."""
+        if not all(_same_code(self[0], other) for other in list(self)[1:]):
+            return None
+        members = [tensors_in(member) for member in self]
+        if len({tuple((name, t.shape, t.dtype, t.device) for name, t in each.items()) for each in members}) > 1:
+            return None
+        differing = {}
+        for name, first in members[0].items():
+            values = [each[name] for each in members]
+            if "num_batches_tracked" not in name and not all(each is first or each.equal(first) for each in values):
+                differing[f"0.{name}"] = values
+        return differing
+
+
+def _same_code(first: nn.Module, second: nn.Module) -> bool:
+    """When in doubt, no: each model then runs itself."""
+    ours, theirs = (dict(model.named_modules(remove_duplicate=False)) for model in (first, second))
+    return list(ours) == list(theirs) and all(_same_settings(module, theirs[name]) for name, module in ours.items())
+
+
+def _same_settings(first: nn.Module, second: nn.Module) -> bool:
+    if first is second:
+        return True
+    # Hooks on the first model come and go as it is watched, but none may be lost from the others.
+    if second._forward_hooks or second._forward_pre_hooks:
+        return False
+    ours, theirs = (
+        {name: value for name, value in vars(module).items() if name not in _CONTENTS and "_hook" not in name}
+        for module in (first, second)
+    )
+    try:
+        return type(first) is type(second) and ours == theirs
+    except (RuntimeError, ValueError):  # a tensor or array among them has no single truth value
+        return False

@@ -1,0 +1,21 @@
+"""Bootstrap ensembles (Efron, 1979): each member learns from its own resample of the data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from dubito.core.seeds import generator
+from dubito.posteriors.parts.course import Course, Tensors, resampled
+from dubito.posteriors.parts.members import SeparateMembers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bootstrap(SeparateMembers):
+    """A member's resample is of whole examples, and fixed for its whole run."""
+
+    name: ClassVar[str] = "bootstrap"
+
+    def diversify(self, course: Course, start: Tensors, sizes: dict[str, float], number: int) -> Sequence[Tensor]:
+        return resampled(course.sizes, generator(number, sum(course.sizes)))

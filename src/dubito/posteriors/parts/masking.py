@@ -1,0 +1,57 @@
+"""Dropout masks at the sites of one pass."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dubito.core.protocols import Sampling
+from dubito.nn.masks import Masks
+
+
+@dataclass(frozen=True)
+class _SiteMasks(Masks):
+    origin: str = ""
+    by_channel: bool = False
+
+    def describe(self) -> str:
+        return f"{'channel dropout' if self.by_channel else 'dropout'} at rate {self.rate:.3g}, {self.origin}"
+
+
+class Masker:
+    """Sites are numbered as they are met, so a reused module gets several."""
+
+    def __init__(self, sampling: Sampling, stratified: bool = True) -> None:
+        self.sampling, self.stratified = sampling, stratified
+        self.sites_met = 0
+
+    def dropped(
+        self, features: Tensor, rate: float, channel_axis: int | None, origin: str, softness: float = 0.0
+    ) -> Tensor:
+        """Every image of the batch gets the same mask, so that its result does not depend on the others."""
+        batch, shape = self.sampling.batch_size, list(features.shape)
+        batch_axis = next((axis for axis, size in enumerate(shape[:2]) if size == batch), None)
+        repeats = 1
+        if channel_axis is not None:
+            shape = [size if axis == channel_axis % len(shape) else 1 for axis, size in enumerate(shape)]
+        elif batch_axis is not None and len(shape) > 1:
+            shape[batch_axis] = 1
+        elif shape and shape[0] % batch == 0:
+            # Windows or tokens were folded into the batch axis.
+            shape[0], repeats = shape[0] // batch, batch
+        masks = _SiteMasks(
+            tuple(shape),
+            rate,
+            self.sampling.seed,
+            self.sites_met,
+            self.sampling.samples,
+            self.stratified,
+            features.device,
+            features.dtype,
+            softness,
+            origin=origin,
+            by_channel=channel_axis is not None and features.ndim > 2,
+        )
+        self.sites_met += 1
+        mask = self.sampling.inject(masks)
+        return features * (mask if repeats == 1 else torch.cat([mask] * repeats))

@@ -1,0 +1,85 @@
+"""What the methods that train several sets of weights share."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from torch import Tensor, nn
+
+from dubito.core.errors import DubitoError
+from dubito.core.modules import copied
+from dubito.core.protocols import Problem, Sampling
+from dubito.posteriors.parts.course import Course, Tensors, Trained, fresh_leaves, pull_towards, sizes_of
+from dubito.posteriors.parts.layers import chosen_layers, parameter_names
+from dubito.posteriors.parts.weights import Trainable, WeightSets
+
+MOST_MEMBERS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Members(Trained):
+    """Each draw is one of so many ``members``."""
+
+    members: int = 5
+    learned: WeightSets | None = field(default=None, repr=False)
+
+    @property
+    def distinct_draws(self) -> int | None:
+        return len(self.learned) if self.learned else None
+
+    def check(self, model: nn.Module) -> None:
+        super().check(model)
+        if not isinstance(self.members, int) or not 2 <= self.members <= MOST_MEMBERS:
+            raise DubitoError(f"members is {self.members!r}; give a whole number from 2 to {MOST_MEMBERS:,}.")
+
+    def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
+        assert self.learned
+        return self.learned.active(model, sampling)
+
+    def course(self, problem: Problem) -> tuple[Course, tuple[str, ...]]:
+        """With the names of the tensors that train."""
+        names = parameter_names(problem.model, chosen_layers(problem.model, self.where, problem.survey))
+        return Course(problem, problem.lessons(Trainable(names)), self, self.name), names
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeparateMembers(Members):
+    """Each member trains alone, under a prior around where it starts that is as wide as the weights are large.
+
+    Attributes:
+        fresh: Start each from newly initialised layers, as in a classic deep ensemble, under a prior ten times as
+            wide. It needs more ``steps``.
+    """
+
+    fresh: bool = False
+
+    def fitted(self, problem: Problem) -> Self:
+        course, names = self.course(problem)
+        return replace(self, learned=WeightSets.of([self._member(course, names, n) for n in range(self.members)]))
+
+    def _member(self, course: Course, names: Sequence[str], number: int) -> Tensors:
+        model, course = course.problem.model, replace(course, title=f"member {number + 1} of {self.members}")
+        sizes, tensors = sizes_of(model, names), fresh_leaves(_reset(model, names) if self.fresh else model, names)
+        counts = self.diversify(course, tensors, sizes, number)
+        start = {name: each.detach().clone() for name, each in tensors.items()}
+        stds = {name: size * (10 if self.fresh else 1) for name, size in sizes.items()}
+
+        def loss(picked: list[int]) -> Tensor:
+            return course.nll(picked, tensors, counts) + pull_towards(start, stds, tensors) / course.observations
+
+        course.minimise(tensors, course.rates(sizes, 0.1 if self.fresh else 0.02), loss, seed=number)
+        return tensors
+
+    def diversify(
+        self, course: Course, start: Tensors, sizes: dict[str, float], number: int
+    ) -> Sequence[Tensor] | None:
+        """Set a member apart: move its ``start``, or return how often it takes each example."""
+        raise NotImplementedError
+
+
+def _reset(model: nn.Module, names: Sequence[str]) -> nn.Module:
+    model = copied(model)
+    for owner in dict.fromkeys(name.rpartition(".")[0] for name in names):
+        getattr(model.get_submodule(owner), "reset_parameters", lambda: None)()
+    return model

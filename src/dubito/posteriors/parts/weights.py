@@ -1,0 +1,103 @@
+"""Noise that takes the place of a model's weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dubito.core.errors import DubitoError
+from dubito.core.modules import swapped, tensors_in
+from dubito.core.protocols import Noise, Posterior, Sampling
+from dubito.core.seeds import generator
+
+
+@dataclass(frozen=True, eq=False)
+class Listed:
+    """The values of the tensor ``name``, one for each draw, and then again from the first."""
+
+    name: str
+    values: Sequence[Tensor] | Tensor
+    meaning: str = ""
+
+    def sample(self, draws: range) -> Tensor:
+        picked = [self.values[draw % len(self.values)].detach() for draw in draws]
+        return picked[0][None] if len(picked) == 1 else torch.stack(picked)
+
+    def describe(self) -> str:
+        return self.meaning or f"{len(self.values)} values of {self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian:
+    """Independent noise on each value of the tensor ``name``."""
+
+    name: str
+    mean: Tensor
+    std: Tensor
+    key: tuple[int, ...]
+
+    def sample(self, draws: range) -> Tensor:
+        return torch.addcmul(self.mean, self.std, paired_normals(self.mean, draws, self.key))
+
+    def describe(self) -> str:
+        return f"Gaussian noise on {self.name}, of mean std {float(self.std.mean()):.3g}"
+
+
+def paired_normals(like: Tensor, draws: range, key: Sequence[int]) -> Tensor:
+    """Standard normal values for each draw. Odd draws mirror the one before, so the first-order error cancels."""
+    halves = {
+        pair: torch.from_numpy(generator(*key, pair).standard_normal(like.shape, "float32")).to(like)
+        for pair in {draw // 2 for draw in draws}
+    }
+    return torch.stack([-halves[draw // 2] if draw % 2 else halves[draw // 2] for draw in draws])
+
+
+def injected(model: nn.Module, noises: Mapping[str, Noise], sampling: Sampling) -> AbstractContextManager[None]:
+    """A context in which each noise stands in for the tensor of its name."""
+    return standing_in(model, {name: sampling.inject(noise) for name, noise in noises.items()})
+
+
+@contextmanager
+def standing_in(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
+    """``swapped``, for values that were fitted earlier: the model may have moved or changed since."""
+    own = tensors_in(model)
+    for name in values.keys() & own.keys():
+        if values[name].shape != own[name].shape:
+            raise DubitoError(f"The model's {name} has changed its shape since it was fitted; fit again.")
+    with swapped(model, {name: value.to(own.get(name, value)) for name, value in values.items()}):
+        yield
+
+
+@dataclass(frozen=True, eq=False)
+class WeightSets:
+    """For each tensor in ``names``, its ``values`` in all members, stacked."""
+
+    names: Sequence[str]
+    values: Sequence[Tensor]
+
+    @classmethod
+    def of(cls, members: Sequence[Mapping[str, Tensor]]) -> "WeightSets":
+        names = list(members[0])
+        return cls(names, [torch.stack([member[name].detach() for member in members]) for name in names])
+
+    def __len__(self) -> int:
+        return len(self.values[0])
+
+    def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[None]:
+        noises = {name: Listed(name, values) for name, values in zip(self.names, self.values, strict=True)}
+        return injected(model, noises, sampling)
+
+
+@dataclass(frozen=True)
+class Trainable(Posterior):
+    """For lessons: the tensors of these names count as noise, so that all else is computed once."""
+
+    names: tuple[str, ...]
+
+    stochastic = False
+
+    def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
+        own = tensors_in(model)
+        return injected(model, {name: Listed(name, [own[name]]) for name in self.names}, sampling)

@@ -1,0 +1,103 @@
+"""Stochastic-gradient MCMC over the last layers, from the trained weights on."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from dubito.core.errors import DubitoError
+from dubito.core.protocols import Problem
+from dubito.optim import PSGLD, SGHMC, SGLD, Collector, CyclicalSchedule
+from dubito.posteriors.parts.course import Course, Tensors, check_positive, fresh_leaves, pull_towards, sizes_of
+from dubito.posteriors.parts.members import Members
+from dubito.posteriors.parts.weights import WeightSets
+
+_SAMPLERS = {"sgld": SGLD, "psgld": PSGLD, "sghmc": SGHMC}
+_BURN_IN, _EXPLORATION = 0.2, 0.5  # shares of the run, and of a cycle
+_PROBED_STEPS, _POWER_ITERATIONS = 6, 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Langevin(Members):
+    """The prior is around the trained weights, and as wide as they are large.
+
+    Attributes:
+        sampler: ``"sgld"``, ``"psgld"`` (preconditioned) or ``"sghmc"`` (with momentum).
+        cycles: Of the step size. 0 keeps it constant, and passes over the first fifth of the steps.
+        temperature: Below 1, the posterior is narrower.
+    """
+
+    sampler: str = "sghmc"
+    cycles: int = 0
+    temperature: float = 1.0
+    members: int = 16
+    steps: int = 1000
+
+    name: ClassVar[str] = "sgld"
+
+    def check(self, model: nn.Module) -> None:
+        super().check(model)
+        check_positive(self, "temperature")
+        if self.sampler not in _SAMPLERS or self.cycles < 0:
+            raise DubitoError(
+                f"sampler is {self.sampler!r} and cycles is {self.cycles}; use {', '.join(_SAMPLERS)}, and at least 0."
+            )
+        if self.steps < 4 * max(self.members, self.cycles):
+            raise DubitoError(f"{self.steps} steps are too few; give at least 4 for each member and for each cycle.")
+
+    def fitted(self, problem: Problem) -> Self:
+        course, names = self.course(problem)
+        sizes, tensors = sizes_of(problem.model, names), fresh_leaves(problem.model, names)
+        chain = nn.ParameterList(tensors.values())
+        start, tensors = (
+            {name: each.detach().clone() for name, each in tensors.items()},
+            dict(zip(names, chain, strict=True)),
+        )
+
+        def loss(picked: list[int]) -> Tensor:
+            return course.nll(picked, tensors) + pull_towards(start, sizes, tensors) / course.observations
+
+        optimizer = _SAMPLERS[self.sampler](
+            self._groups(course, tensors, sizes),
+            1.0,
+            course.observations,
+            prior_std=math.inf,
+            temperature=self.temperature,
+        )
+        schedule = CyclicalSchedule(optimizer, self.steps // self.cycles, _EXPLORATION) if self.cycles else None
+        burn_in = 0 if schedule else int(_BURN_IN * self.steps)
+        usable = self.cycles * int(schedule.cycle * (1 - _EXPLORATION)) if schedule else self.steps - burn_in
+        collector = Collector(chain, burn_in, max(1, usable // self.members))
+        for _ in course.descend(optimizer, loss, schedule):
+            collector.step(schedule is None or schedule.sampling)
+        members = [dict(zip(names, each.values(), strict=True)) for each in collector.samples[-self.members :]]
+        return replace(self, learned=WeightSets.of(members))
+
+    def _groups(self, course: Course, tensors: Tensors, sizes: dict[str, float]) -> list[dict[str, Any]]:
+        """Steps past 2 / curvature are unstable. Small batches ask for a wide margin, more so with momentum."""
+        probed = islice(course.picks(0), _PROBED_STEPS)
+        steepest = max(_steepest_curvature(course, picked, tensors) for picked in probed)
+        steepest += 1 / (course.observations * min(sizes.values()) ** 2)
+        if self.sampler != "psgld":
+            rate = self.learning_rate or (0.2 if self.sampler == "sghmc" else 0.5) / steepest
+            return [{"params": list(tensors.values()), "lr": rate}]
+        # At a trained optimum the gradient is nearly 0, so only the damping bounds the first steps.
+        rates = course.rates(sizes, 0.005).items()
+        return [{"params": [tensors[name]], "lr": rate, "damping": rate * steepest / 10} for name, rate in rates]
+
+
+def _steepest_curvature(course: Course, picked: list[int], tensors: Tensors) -> float:
+    """The Hessian's largest eigenvalue, by power iteration."""
+    leaves = list(tensors.values())
+    gradients = torch.autograd.grad(course.nll(picked, tensors), leaves, create_graph=True, materialize_grads=True)
+    flat = torch.cat([each.flatten() for each in gradients])
+    direction, length = torch.randn_like(flat), torch.zeros(())
+    for _ in range(_POWER_ITERATIONS):
+        along = flat @ (direction / direction.norm().clamp(min=1e-30))
+        products = torch.autograd.grad(along, leaves, retain_graph=True, materialize_grads=True)
+        direction = torch.cat([each.flatten() for each in products])
+        length = direction.norm()
+    return float(length.nan_to_num(0))

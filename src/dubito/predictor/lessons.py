@@ -1,0 +1,100 @@
+"""Batches, made ready for a posterior to learn from."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dubito.core.batches import Batch
+from dubito.core.errors import DubitoError
+from dubito.core.maps import on_grid, sparse_grid
+from dubito.core.prediction import Prediction
+from dubito.core.protocols import Noise, Posterior
+from dubito.core.seeds import generator
+from dubito.predictor.targets import BinaryMaskCheck, targets_at_working_size
+from dubito.runners.forward import Forward
+from dubito.runners.rehearsal import Rehearsal
+
+if TYPE_CHECKING:
+    from dubito.predictor.predictor import Predictor
+
+MEMORY = 2**31  # bytes, for all the lessons of one run
+_GRID_POINTS = 8192
+
+
+@dataclass(frozen=True)
+class BatchLesson:
+    rehearsal: Rehearsal
+    padded_size: Sequence[int]
+    grid: tuple[slice, ...]
+    targets: Tensor
+    teacher: Any
+    pixels: int | None
+
+    def outputs(self, value_of: Callable[[Noise], Tensor]) -> Tensor:
+        maps = self.rehearsal.play(value_of)
+        return (maps.resized(self.padded_size) if self.grid else maps).at(self.grid)[0]
+
+
+class LessonMaker:
+    """``plain`` is the predictor with no noise."""
+
+    def __init__(self, plain: "Predictor") -> None:
+        self._plain, self._rng, self.mask_check = plain, generator(0), BinaryMaskCheck()
+        self._shapes: dict[torch.Size, Prediction] = {}
+
+    def outline(self, images: Tensor) -> Prediction:
+        """A prediction for such images that has the right shapes, and holds no values."""
+        if images.shape[1:] not in self._shapes:
+            self._shapes[images.shape[1:]] = self._plain(images[:1]).map(lambda values: values.to("meta"))
+        return self._shapes[images.shape[1:]].map(
+            lambda values: torch.zeros((), device=self._plain.device).expand(len(images), *values.shape[1:])
+        )
+
+    def forward(self, images: Tensor, posterior: Posterior, model: nn.Module | None = None) -> Forward:
+        self.outline(images)
+        padded = self._plain.padded(images)
+        return Forward(self._plain.model if model is None else model, self._plain.task, posterior, padded, 0, 1)
+
+    def lesson(
+        self, batch: Batch, posterior: Posterior, model: nn.Module | None, teacher: "Predictor | None", record: bool
+    ) -> BatchLesson:
+        task = self._plain.task
+        outline, forward = self.outline(batch.images), self.forward(batch.images, posterior, model)
+        is_dense = task.is_dense(outline.shape, batch.images.shape)
+        grid = sparse_grid(outline.map_size if is_dense else (), _GRID_POINTS, self._rng)
+        taught = None
+        if teacher:
+            taught = _taught(teacher, batch.images, outline).map(lambda values: on_grid(values, grid).clone())
+        else:
+            self.mask_check.see(batch, outline)
+        targets = taught.epistemic if taught else on_grid(targets_at_working_size(task, batch, outline), grid)
+        pixels = int(np.prod([each.step for each in grid])) if is_dense else None
+        return BatchLesson(Rehearsal(forward, record), forward.images.shape[2:], grid, targets.clone(), taught, pixels)
+
+
+def _taught(teacher: "Predictor", images: Tensor, outline: Prediction) -> Prediction:
+    prediction = teacher(images).map(lambda values: values.to(outline.total.device))
+    if type(prediction) is not type(outline) or prediction.shape != outline.shape:
+        raise DubitoError(
+            f"The teacher gives a {type(prediction).__name__} of shape {tuple(prediction.shape)} and the model a "
+            f"{type(outline).__name__} of {tuple(outline.shape)}; give a teacher for the same task and classes."
+        )
+    return replace(prediction, risk=None, novelty=None)
+
+
+def within_memory(lessons: Iterable[BatchLesson]) -> tuple[list[BatchLesson], int]:
+    """An even sample that fits in ``MEMORY``, and how many there were."""
+    rng, kept, size, count = generator(1), dict[float, BatchLesson](), 0, 0
+    cut = 1.0
+    for lesson in lessons:
+        count += 1
+        if (key := rng.random()) < cut:
+            kept[key], size = lesson, size + lesson.rehearsal.size
+        while size > MEMORY and len(kept) > 1:
+            cut = max(kept)
+            size -= kept.pop(cut).rehearsal.size
+    return list(kept.values()), count

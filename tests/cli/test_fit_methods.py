@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import dubito
+from dubito.models.light_fpn import LightFPN
+
+pytestmark = pytest.mark.usefixtures("quick_fits")
+
+
+@pytest.fixture
+def data(photo, tmp_path):
+    for split, count in (("train", 4), ("val", 2)):
+        (tmp_path / "data" / split / "masks").mkdir(parents=True)
+        for number in range(count):
+            image = photo(f"data/{split}/images/{number}.png", seed=number + 9 * count, size=(32, 32))
+            mask = (np.array(Image.open(image))[..., 0] > 128).astype("uint8")
+            Image.fromarray(mask).save(tmp_path / "data" / split / "masks" / image.name)
+    for name in "ab":
+        dubito.wrap(LightFPN("test_resnet", 2, width=8).eval(), size=(32, 32)).save(tmp_path / name)
+
+
+def test_auto_prints_its_table_and_saves_its_choice(run, data):
+    printed = run("fit --model a --data data --method auto --option methods=laplace,dropout --out fitted")
+    (chosen,) = (line.split()[0] for line in printed.splitlines() if line.endswith("chosen"))
+    assert "Calibrated" in printed and dubito.load("fitted").posterior.name == chosen
+
+
+def test_several_models_are_an_ensemble_which_can_teach_from_bare_images(run, data):
+    assert "ensemble, 2 draws" in run("fit --model a --model b --data data --out both")
+    run("fit --model a --method distill --teacher both --option steps=5 --images data/train/images --out student")
+    run("predict data/val/images --model student --out results")
+    assert np.load("results/0.npz")["epistemic"].max() > 0
+
+
+def test_mistakes_are_named(run, data):
+    assert "dubito fit" in run("predict data/val/images --model a --method laplace --out results", status=1)
+    assert "learns from labels" in run("fit --model a --method bbb --images data/val/images --out x", status=1)
+    assert "NAME=VALUE" in run("fit --model a --data data --option members --out x", status=1)
+    assert "no option of" in run("fit --model a --data data --option members=3 --out x", status=1)

@@ -1,0 +1,101 @@
+"""What every registered method does on every registered task."""
+
+import copy
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from small_tasks import fitted, world, wrapped
+from torch.testing import assert_close
+
+import dubito
+from dubito.posteriors import POSTERIORS
+from dubito.runners.plain import PlainRunner
+from dubito.tasks import TASKS
+
+pytestmark = [pytest.mark.parametrize("kind", [*TASKS, "depth"]), pytest.mark.parametrize("method", POSTERIORS)]
+
+
+@cache
+def _shared(kind, method):
+    return fitted(kind, method)
+
+
+@pytest.fixture
+def predictor(kind, method, quick_fits):
+    return _shared(kind, method).variant()
+
+
+def centre(out):
+    return out.probs if isinstance(out, dubito.ClassPrediction) else out.mean
+
+
+def assert_same(first, second, tolerance=1e-4):
+    for read in (centre, lambda out: out.aleatoric, lambda out: out.epistemic):
+        assert_close(read(first), read(second), atol=tolerance, rtol=10 * tolerance)
+
+
+def test_the_uncertainty_adds_up_and_the_fast_path_is_the_plain_loop(predictor, kind):
+    images = world(kind).val[0][0]
+    out = predictor(images)
+    assert out.total.isfinite().all() and out.aleatoric.min() >= 0 and out.epistemic.min() >= 0
+    assert (out.epistemic.mean() > 1e-6) == predictor.posterior.stochastic
+    assert_close(out.total, out.aleatoric + out.epistemic)
+    assert_same(out, predictor.variant(runner=PlainRunner())(images))
+    assert "whole model" not in predictor.explain(images)
+
+
+def test_a_result_depends_on_the_seed_and_its_own_image_alone(predictor, kind):
+    images = world(kind).val[0][0]
+    out = predictor(images, seed=3)
+    assert_same(out, predictor(images, seed=3), 0)
+    assert_same(out.map(lambda values: values[2:3]), predictor(images[2:3], seed=3))
+
+
+def test_fit_repeats_itself_and_leaves_the_model_and_the_generator_alone(predictor, kind, method):
+    model = copy.deepcopy(world(kind).model).train()
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    with torch.no_grad():
+        again = wrapped(kind, method, model).fit(iter(world(kind).train), iter(world(kind).val))
+    assert torch.get_rng_state().equal(state)
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert all(each.training and not each._forward_hooks for each in model.modules())
+    assert all(each.grad is None and each.requires_grad for each in model.parameters())
+    assert_same(again(world(kind).val[0][0]), predictor(world(kind).val[0][0]))
+
+
+def test_it_is_about_as_good_as_the_model_and_survives_saving(predictor, kind, tmp_path):
+    val = world(kind).val
+    predictor.calibrate(val)
+    plain = dubito.evaluate(predictor.plain().calibrate(val), val)["nll"]
+    assert dubito.evaluate(predictor, val)["nll"] < plain + 0.15
+    predictor.save(tmp_path)
+    loaded = dubito.load(tmp_path, model=world(kind).model)
+    assert loaded.describe() == predictor.describe()
+    assert_same(loaded(val[0][0]), predictor(val[0][0]), 1e-6)
+    assert_close(loaded(val[0][0]).novelty, predictor(val[0][0]).novelty, atol=1e-3, rtol=1e-3)
+
+
+def test_one_that_learns_says_so_before_fit(kind, method):
+    unfitted = wrapped(kind, method)
+    assert unfitted.is_ready == (method in ("dropout", "none"))
+    if not unfitted.is_ready:
+        assert "needs fit" in unfitted.explain()
+        with pytest.raises(dubito.DubitoError, match=f"'{method}' has to learn from data first; call fit"):
+            unfitted(world(kind).val[0][0])
+
+
+def test_bfloat16_is_close(predictor, kind):
+    images = world(kind).val[0][0]
+    low, exact = predictor.variant(precision="bfloat16")(images), predictor(images)
+    assert low.total.dtype == torch.float32
+    assert (centre(low) - centre(exact)).abs().mean() < 0.02
+
+
+def test_a_still_video_gives_the_result_of_its_image(predictor):
+    frame = np.kron(np.random.default_rng(0).integers(70, 180, (3, 4, 3)), np.ones((4, 4, 1))).astype("uint8")
+    single, (first, *_, last) = predictor.predict(frame), predictor.stream([frame] * 4)
+    assert_same(first, single)
+    assert (centre(last) - centre(single)).abs().mean() < 0.1  # smoothed maps are summed at half size
+    assert_close(last.image_novelty, single.image_novelty, atol=1e-3, rtol=1e-3)
