@@ -12,6 +12,8 @@ import torchvision
 import transformers
 from torch import Tensor, nn
 
+from dubito.models import SegNet
+
 CLASSES = 11
 
 
@@ -93,4 +95,5 @@ CASES = {
     "deeplab": Case("DeepLabV3 MobileNet", _deeplab, (1, 3, 360, 480)),
     "segformer": Case("SegFormer-B0", _segformer, (1, 3, 360, 480)),
     "unet": Case("U-Net, dropout after every block", UNet, (1, 3, 180, 240)),
+    "segnet": Case("Bayesian SegNet", lambda: SegNet(CLASSES), (1, 3, 180, 240)),
 }

@@ -1,6 +1,8 @@
-"""Fit and calibrate a trained road-scene model, and save it as the bundled ``street``.
+"""Fit and calibrate a trained road-scene model, and save it as the bundled ``street``. It trains in two stages:
 
-dubito train --data CAMVID --out runs/street --epochs 90 --rendered 33 --half
+dubito train --data CAMVID --val-split none --rendered 33 --out runs/first --epochs 90 --overlap 0
+dubito train --data CAMVID --val-split none --rendered 33 --out runs/street --epochs 150 --start-from runs/first \\
+    --detail 32 --freeze encoder.conv_stem --freeze encoder.bn1 --freeze encoder.blocks.0 --freeze encoder.blocks.1.0
 python -m recipes.street CAMVID runs/street src/dubito/models/street
 """
 
@@ -14,7 +16,7 @@ import dubito
 from dubito.data.layouts import open_split
 from dubito.data.loader import SplitLoader
 from dubito.data.render import render_drive
-from dubito.training.job import FIRST_TRAINING_DRIVE
+from dubito.training.choices import FIRST_TRAINING_DRIVE
 
 REAL_FRAMES_A_RENDERED_ONE = 5
 
@@ -29,7 +31,7 @@ def training_frames(camvid: Path, predictor: dubito.Predictor) -> Iterator[objec
 
 
 def main(camvid: Path, trained: Path, out: Path) -> None:
-    predictor = dubito.load(trained, samples=16)
+    predictor = dubito.load(trained, samples=16).unfitted()
     predictor.fit(training_frames(camvid, predictor))
     predictor.calibrate(SplitLoader(open_split(camvid, "val"), predictor.prepare))
     predictor.save(out, half=True)

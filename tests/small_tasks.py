@@ -48,14 +48,22 @@ def _batches(kind, count):
     return list(zip(images.split(16), targets.split(16), strict=True))
 
 
+# For each kind of output: its task, that task's options, and the model.
+KINDS = {
+    "classification": ("classification", {}, lambda: pooling(3)),
+    "segmentation": ("segmentation", {}, lambda: Upsampled(3)),
+    "regression": ("regression", {}, lambda: pooling(2)),
+    "depth": ("regression", {"outputs": "mean_log_var"}, lambda: Upsampled(2)),
+    "noisy logits": ("classification", {"outputs": "logits_log_var"}, lambda: pooling(6)),
+}
+
+
 @cache
 def world(kind):
-    """``kind`` is a task, or "depth" for regression on pixels with a variance head."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model = Upsampled(2 if kind == "depth" else 3) if kind in ("segmentation", "depth") else None
-        model = model or pooling(2 if kind == "regression" else 3)
-        task, options = ("regression", {"outputs": "mean_log_var"}) if kind == "depth" else (kind, {})
+        task, options, create = KINDS[kind]
+        model = create()
         train, val = _batches(kind, 48), _batches(kind, 32)
         optimizer = torch.optim.Adam(model.parameters(), 0.02)
         for images, targets in train * 40:

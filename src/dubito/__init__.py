@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dubito.predictor.loading import load as load
     from dubito.predictor.predictor import Predictor as Predictor
     from dubito.predictor.wrap import wrap as wrap
+    from dubito.training.train import train as train
     from dubito.video.smoothing import Smoothing as Smoothing
 
 # Names are imported on first use, so that the command line answers without waiting for torch.
@@ -28,6 +29,7 @@ _MODULES = {
     "evaluate": "evaluation.evaluate",
     "export": "exporting.export",
     "load": "predictor.loading",
+    "train": "training.train",
     "wrap": "predictor.wrap",
 }
 __all__ = [*_MODULES]

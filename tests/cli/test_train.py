@@ -1,32 +1,93 @@
+import json
+
 import numpy as np
+import pytest
 from PIL import Image
+from training.shapes import square
 
 import dubito
-from dubito.training.augment import augment
+from dubito.data.video import VideoWriter
+
+pytestmark = pytest.mark.usefixtures("quick_fits")
+SMALL = "--encoder test_resnet --no-pretrained --batch-size 4 --width 16"
 
 
-def squares(seed):
-    """A red square on blue, and its mask."""
-    top, left = np.random.default_rng(seed).integers(4, 28, 2)
-    mask = np.zeros((64, 64), np.uint8)
-    mask[top : top + 32, left : left + 32] = 1
-    return np.array([[30, 30, 200], [200, 30, 30]], np.uint8)[mask], mask
+@pytest.fixture
+def data(tmp_path):
+    """Squares at 2 m before a wall at 5 m."""
+    for split, seeds in (("train", range(8)), ("val", range(20, 23))):
+        for seed in seeds:
+            image, mask = square(seed, 64)
+            files = {
+                "images": image,
+                "masks": mask,
+                "instances": mask * 9,
+                "depth": 5000 - 3000 * mask.astype("uint16"),
+            }
+            for folder, pixels in files.items():
+                (tmp_path / "data" / split / folder).mkdir(parents=True, exist_ok=True)
+                Image.fromarray(pixels).save(tmp_path / "data" / split / folder / f"{seed}.png")
 
 
-def test_augmented_masks_stay_on_their_images():
-    image, mask = squares(0)
-    for seed in range(20):
-        view, labels = augment(image.astype(np.float32) / 255, mask, (48, 56), np.random.default_rng(seed))
-        assert ((view[..., 0] > view[..., 2]) == labels)[labels >= 0].mean() > 0.98
-
-
-def test_training_learns_an_easy_task(run, tmp_path):
-    for seed in range(8):
-        for folder, pixels in zip(("images", "masks"), squares(seed), strict=True):
-            (tmp_path / "data" / folder).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels).save(tmp_path / "data" / folder / f"{seed}.png")
-    command = "train --data data --out run --encoder test_resnet --no-pretrained --epochs 15 --batch-size 4"
-    run(command)
-    image, mask = squares(99)
-    assert (dubito.load("run").predict(image).labels[0].numpy() == mask).mean() > 0.9
+@pytest.mark.parametrize("options", [SMALL, "--architecture unet --width 4 --batch-size 4 --aleatoric --balance"])
+def test_segmentation(run, data, options):
+    command = f"train --data data --out run --epochs 20 --learning-rate 0.02 {options}"
+    assert "val miou" in run(command)
+    image, mask = square(99, 64)
+    out = dubito.load("run").predict(image)
+    assert (out.labels[0].numpy() == mask).mean() > 0.9 and out.risk is not None
     assert "--overwrite" in run(command, status=1)
+
+
+def test_depth_through_every_command(run, data, tmp_path):
+    assert "unit" in run(f"train --data data --task depth --out run {SMALL}", status=1)
+    run(f"train --data data --depth-scale 1000 --out run --epochs 25 --learning-rate 0.02 --no-augment {SMALL}")
+    run("evaluate --model run --data data --split val --depth-scale 1000 --json scores.json")
+    assert json.loads((tmp_path / "scores.json").read_text())["rmse"] < 0.6
+    image, mask = square(99, 64)
+    with VideoWriter(tmp_path / "clip.mp4", 15) as writer:
+        for number in range(4):
+            writer.write(image, number / 15)
+    run("predict data/val/images clip.mp4 --model run --out results")
+    maps = np.load("results/20.npz")
+    assert maps["aleatoric"].min() > 0 and maps["epistemic"].mean() > 0 and (tmp_path / "results/clip.mp4").is_file()
+    *_, last = dubito.load("run").stream(tmp_path / "clip.mp4")
+    assert np.abs(last.mean[0, 0].numpy() - (5 - 3.0 * mask)).mean() < 0.5
+
+
+def test_multitask(run, data):
+    printed = run(
+        f"train --data data --task multitask --depth-scale 1000 --out run --epochs 30 --learning-rate 0.02 {SMALL}"
+    )
+    assert all(name in printed for name in ("logits_miou", "offsets_rmse", "inverse_depth_rmse"))
+    image, mask = square(99, 64)
+    assert (dubito.load("run").predict(image).labels[0].numpy() == mask).mean() > 0.9
+    nearness = dubito.load("run", task="regression", output_key="inverse_depth").predict(image).mean[0, 0].numpy()
+    assert nearness[mask == 1].mean() - nearness[mask == 0].mean() > 0.15
+
+
+def test_classification_keeps_a_tenth_back(run, tmp_path):
+    for seed in range(24):
+        (folder := tmp_path / "data" / ("cold", "warm")[seed % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.full((16, 16, 3), (200, 90, seed) if seed % 2 else (seed, 90, 200), "uint8")).save(
+            folder / f"{seed}.png"
+        )
+    assert "a tenth is kept back" in run("train --data data --out run --epochs 10")
+    p = dubito.load("run")
+    assert p.class_names[p.predict(tmp_path / "data/warm/1.png").labels] == "warm" and p.calibration
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--task detection", "no task 'detection'"),
+        ("--architecture small_cnn", "does not suit segmentation"),
+        ("--architecture unet --dropout centre", "has no dropout"),
+        ("--architecture segnet_basic --dropout middle", "dropout is 'middle'"),
+        (f"{SMALL} --freeze trunk", "'trunk' names no module"),
+        (f"{SMALL} --preset fast", "no preset 'fast'"),
+        ("--rendered 3", "11 classes"),
+    ],
+)
+def test_mistakes_are_named(run, data, options, message):
+    assert message in run(f"train --data data --out run {options}", status=1)

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from small_tasks import fitted, world, wrapped
+from small_tasks import KINDS, fitted, world, wrapped
 from torch.testing import assert_close
 
 import dubito
@@ -14,7 +14,10 @@ from dubito.posteriors import POSTERIORS
 from dubito.runners.plain import PlainRunner
 from dubito.tasks import TASKS
 
-pytestmark = [pytest.mark.parametrize("kind", [*TASKS, "depth"]), pytest.mark.parametrize("method", POSTERIORS)]
+pytestmark = [
+    pytest.mark.parametrize("kind", dict.fromkeys([*TASKS, *KINDS])),
+    pytest.mark.parametrize("method", POSTERIORS),
+]
 
 
 @cache

@@ -6,20 +6,22 @@ from typing import Any
 from torch import nn
 
 from dubito.adapters.base import Hints
-from dubito.models.light_fpn import LightFPN
+from dubito.core.errors import DubitoError
+from dubito.models import ARCHITECTURES, Classifier, SmallConvNet
 
 
 def hints(model: nn.Module) -> Hints:
-    return Hints(task="segmentation")
+    if type(model) not in ARCHITECTURES.values():
+        return Hints()
+    return Hints(task="classification" if isinstance(model, (Classifier, SmallConvNet)) else "segmentation")
 
 
-def configs(model: nn.Module) -> Iterable[dict[str, Any]]:
-    if isinstance(model, LightFPN):
-        yield {"name": "light_fpn", **model.config}
+def configs(model: Any) -> Iterable[dict[str, Any]]:
+    names = [name for name, architecture in ARCHITECTURES.items() if architecture is type(model)]
+    return [{"name": name, **vars(model)["config"]} for name in names]
 
 
 def build(config: dict[str, Any]) -> nn.Module:
-    architecture = {"light_fpn": LightFPN}[config["name"]]
-    return architecture(
-        config["encoder"], config["num_classes"], config["width"], config["rate"], detail=config.get("detail", 0)
-    )
+    if "pretrained" in config or ":" in str(config.get("encoder", "")).partition("{")[0]:
+        raise DubitoError("it would be fetched from elsewhere")
+    return ARCHITECTURES[config["name"]](**{name: value for name, value in config.items() if name != "name"})

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dubito.cli.console import progress_bar
-from dubito.cli.labelled import DepthScale, open_for
+from dubito.cli.labelled import DepthScale, held_back, open_for, usual_splits
 from dubito.cli.options import MODEL_NAMES, ModelOptions, Overwrite, Seed, refuse_existing, with_model_options
 from dubito.core.errors import DubitoError
 
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from dubito.data.files import Input
     from dubito.data.layouts import Split
     from dubito.predictor.predictor import Predictor
-
-_TRAIN_NAMES, _VAL_NAMES = ("train", "training"), ("val", "valid", "validation", "dev")
 
 
 @with_model_options
@@ -111,7 +109,7 @@ def _mixed(split: "Split") -> "Split":
     """Class folders are read one class after another, which is no order to train in."""
     if split.task != "classification":
         return split
-    return replace(split, records=random.Random(0).sample(split.records, len(split)))
+    return split.subset(random.Random(0).sample(range(len(split)), len(split)))
 
 
 def _splits(
@@ -122,14 +120,8 @@ def _splits(
     depth_scale: float | None,
     only_val: bool,
 ) -> tuple["Split | None", "Split"]:
-    from dubito.data.layouts import split_names
-
-    names = split_names(data, predictor.task.name)
-
-    def usual(choices: Sequence[str]) -> str | None:
-        return next((name for name in names if name and name.lower() in choices), None)
-
-    split, val_split = split or usual(_TRAIN_NAMES), val_split or usual(_VAL_NAMES)
+    usual_train, usual_val = usual_splits(data, predictor.task.name)
+    split, val_split = split or usual_train, val_split or usual_val
     if only_val:
         return None, open_for(predictor, data, val_split, depth_scale)
     whole = open_for(predictor, data, split or val_split, depth_scale)
@@ -138,10 +130,8 @@ def _splits(
     if len(whole) < 3:
         raise DubitoError(f"{data} has one split of {len(whole)} images, too few to keep any back; give more.")
     print("With no val split, a fifth is kept back to calibrate on. If the model learned from it, give --val-split.")
-    count = len(whole)
-    back = set(range(count * 4 // 5, count) if whole.records[0].clip else range(count - 1, -1, -5))
-    train, val = ([each for n, each in enumerate(whole.records) if (n in back) == side] for side in (False, True))
-    return replace(whole, records=train), replace(whole, records=val)
+    kept, back = held_back(whole, 5)
+    return whole.subset(kept), whole.subset(back)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """``dubito train``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dubito.cli.console import progress_bar
+from dubito.cli.labelled import DepthScale, held_back, usual_splits
 from dubito.cli.options import (
     Data,
     Device,
@@ -17,51 +18,171 @@ from dubito.cli.options import (
     parse_size,
     refuse_existing,
 )
+from dubito.core.errors import DubitoError
+
+if TYPE_CHECKING:
+    from dubito.data.joined import JoinedSplit
+    from dubito.data.layouts import Split
+    from dubito.training.loop import Step
+
+_TASKS = {"classification": "classification", "segmentation": "segmentation", "depth": "regression"}
+_TASKS |= {"regression": "regression", "multitask": "multitask"}
+_HEADS = {"labels": "logits", "instances": "offsets", "depth": "inverse_depth"}
+_FEWEST_TO_HOLD_BACK = 20
 
 
 def train(
     data: Data,
-    out: Annotated[Path, typer.Option(help="The folder that the predictor is saved to after every epoch.")],
-    split: Annotated[
-        str | None, typer.Option(help="The split to learn from.  [default: train, if there are splits]")
+    out: Annotated[Path, typer.Option(help="The folder for the predictor, the curves and the state to go on from.")],
+    task: Annotated[
+        str | None, typer.Option(help="classification, segmentation, depth or multitask.  [default: by the data]")
     ] = None,
-    encoder: Annotated[str, typer.Option(help="A timm model.")] = "mobilenetv3_large_100.ra_in1k",
-    pretrained: Annotated[bool, typer.Option(help="Start from the encoder's ImageNet weights.")] = True,
-    epochs: Annotated[int, typer.Option(min=1)] = 40,
-    batch_size: Annotated[int, typer.Option(min=2)] = 8,
-    learning_rate: Annotated[float, typer.Option(min=0)] = 4e-3,
+    split: Annotated[str | None, typer.Option(help="The split to learn from.  [default: train]")] = None,
+    val_split: Annotated[
+        str | None, typer.Option(help="To choose the epoch and calibrate on, or none.  [default: val, else a tenth]")
+    ] = None,
+    architecture: Annotated[
+        str | None, typer.Option(help="light_fpn, segnet, segnet_basic or unet; classifier or small_cnn.")
+    ] = None,
+    encoder: Annotated[
+        str | None, typer.Option(help="A timm model, or hf:facebook/dinov2-small.  [default: MobileNetV3]")
+    ] = None,
+    pretrained: Annotated[bool, typer.Option(help="Start from the encoder's published weights.")] = True,
+    start_from: Annotated[str | None, typer.Option(help="street or a saved folder, for the layers that fit.")] = None,
+    freeze: Annotated[list[str] | None, typer.Option(help="A module that stays as it is, such as encoder.")] = None,
+    width: Annotated[int | None, typer.Option(min=1, help="Channels of the decoder, or of the first stage.")] = None,
+    detail: Annotated[int | None, typer.Option(min=0, help="Channels of a stage at half size, such as 32.")] = None,
+    dropout: Annotated[
+        str | None, typer.Option(help="For SegNet: encoder, decoder, encoder_decoder, centre, central or classifier.")
+    ] = None,
+    aleatoric: Annotated[bool | None, typer.Option(help="Predict the noise too.  [default: for depth]")] = None,
+    preset: Annotated[str | None, typer.Option(help="A published SGD recipe: segnet or segnet_basic.")] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, help="[default: 40]")] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=2, help="For each process.  [default: 8; 32 for classes]")
+    ] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="[default: 0.004]")] = None,
+    balance: Annotated[bool | None, typer.Option(help="Median-frequency class weights.")] = None,
+    overlap: Annotated[float | None, typer.Option(min=0, help="The weight of the soft IoU loss.  [default: 1]")] = None,
+    augment: Annotated[bool | None, typer.Option(help="Random views and light.  [default: on]")] = None,
+    flip: Annotated[bool | None, typer.Option(help="Mirror images.  [default: on, but for classification]")] = None,
     size: Size = None,
-    crop: Annotated[str, typer.Option(help="The size of training crops, at most.", metavar="HxW")] = "256x288",
+    crop: Annotated[
+        str | None, typer.Option(help="Of training views.  [default: 256x288 for masks]", metavar="HxW")
+    ] = None,
     rendered: Annotated[int, typer.Option(min=0, help="Rendered street frames to add to each epoch.")] = 0,
+    precision: Annotated[str | None, typer.Option(help="auto, float32 or bfloat16.  [default: auto]")] = None,
     half: Annotated[bool, typer.Option("--half", help="Store the weights as float16.")] = False,
+    depth_scale: DepthScale = None,
     ignore_index: IgnoreIndex = None,
     device: Device = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train a light segmenter with dropout on images and masks."""
+    """Train a model with dropout on a labelled folder, and calibrate it. Run it again to go on after a stop."""
     from dubito.checkpoints.folder import MANIFEST
-    from dubito.data.layouts import open_split
-    from dubito.training.job import train_segmenter
-    from dubito.training.loop import Recipe
+    from dubito.data.joined import JoinedSplit
+    from dubito.training import choices
+    from dubito.training.processes import is_first_process
+    from dubito.training.progress import can_resume
+    from dubito.training.train import train as run
 
-    refuse_existing(out / MANIFEST, overwrite)
-    examples = open_split(data, split, default="train", task="segmentation", ignore_index=ignore_index)
-    recipe = Recipe(epochs, batch_size, parse_size(crop), learning_rate, seed=seed)
-    steps = train_segmenter(
-        examples,
-        out,
-        recipe,
+    refuse_existing(out / MANIFEST, overwrite or can_resume(out))
+    if task not in (None, *_TASKS):
+        raise DubitoError(f"There is no task {task!r}; use classification, segmentation, depth or multitask.")
+    examples, val = _opened(data, task and _TASKS[task], split, val_split, ignore_index, depth_scale)
+    labelled = examples.parts.get("labels") if isinstance(examples, JoinedSplit) else examples
+    classes = _checked_classes(examples, val)
+    if rendered and (classes != 11 or examples.task != "segmentation"):
+        raise DubitoError(
+            f"Rendered frames are masks of CamVid's 11 classes, and this data has {classes}; leave them out."
+        )
+    working = parse_size(size) if size else choices.working_size(examples)
+    is_depth = examples.task == "regression"
+    aleatoric = is_depth if aleatoric is None else aleatoric
+    if aleatoric and examples.task == "multitask":
+        raise DubitoError("A multi-task model learns one noise for each task; leave --aleatoric out.")
+    model = choices.create(
+        choices.usual_architecture(examples.task, working, architecture, encoder is not None),
+        (1 if is_depth else classes) * (2 if aleatoric else 1),
+        pretrained and not start_from,
+        seed,
         encoder=encoder,
-        pretrained=pretrained,
-        size=parse_size(size) if size else None,
-        rendered=rendered,
-        device=best_device(device),
-        half=half,
+        width=width,
+        detail=detail,
+        dropout=dropout,
+        heads=[_HEADS[name] for name in examples.parts] if isinstance(examples, JoinedSplit) else None,
     )
+    if is_depth and labelled:
+        choices.start_at_typical_depth(model, labelled)
+    if start_from:
+        choices.start_from(model, start_from)
+    options = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "frozen": freeze}
+    given: dict[str, Any] = options | {"balance": balance, "overlap": overlap, "augment": augment, "flip": flip}
+    given |= {"crop": crop and parse_size(crop), "precision": precision, "noise": "laplace" if is_depth else None}
+    given |= {"outputs": ("mean_log_var" if is_depth else "logits_log_var") if aleatoric else None}
+    given |= {"class_names": labelled and labelled.class_names, "palette": labelled and labelled.palette}
     with progress_bar("Training") as advance:
-        for step in steps:
+
+        def on_step(step: "Step") -> None:
             advance(step.done, step.total)
             if step.ends_epoch:
-                print(f"Epoch {step.epoch} of {epochs}: loss {step.loss:.4f}", flush=True)
-    print(f"Saved. Try: dubito predict IMAGE --model {out}")
+                figures = "".join(f", val {name} {value:.4f}" for name, value in (step.val or {}).items())
+                print(f"Epoch {step.epoch}: loss {step.loss:.4f}{figures}", flush=True)
+
+        predictor = run(
+            model,
+            choices.WithRendered(labelled, rendered, working) if rendered and labelled else examples,
+            examples.task,
+            val=val,
+            out=out,
+            preset=preset,
+            half=half,
+            overwrite=overwrite,
+            on_step=on_step,
+            size=working,
+            seed=seed,
+            device=best_device(device),
+            **{name: value for name, value in given.items() if value is not None},
+        )
+    if is_first_process():
+        print(predictor.describe(), f"Saved. Try: dubito predict IMAGE --model {out}", sep="\n")
+
+
+def _opened(
+    data: Path, task: str | None, split: str | None, val_split: str | None, ignore: int | None, scale: float | None
+) -> "tuple[Split | JoinedSplit, Split | JoinedSplit | None]":
+    from dubito.data.joined import JoinedSplit, open_joined
+    from dubito.data.layouts import open_split
+    from dubito.training.processes import is_first_process
+
+    def opened(name: str | None) -> "Split | JoinedSplit":
+        options: dict[str, Any] = {"default": "train", "ignore_index": ignore, "depth_scale": scale}
+        return (
+            open_joined(data, name, **options) if task == "multitask" else open_split(data, name, task=task, **options)
+        )
+
+    usual_train, usual_val = usual_splits(
+        data, None if task == "multitask" else task or (scale and "regression") or None
+    )
+    split, val_split = split or usual_train, val_split or usual_val
+    whole = opened(split)
+    if whole.task == "instances":
+        raise DubitoError(f"{data} holds instances alone; add masks/ or depth/, and use --task multitask.")
+    if val_split not in (None, "none", split):
+        return whole, opened(val_split)
+    if val_split == "none" or len(whole) < _FEWEST_TO_HOLD_BACK:
+        return whole, None
+    if is_first_process():
+        print("With no val split, a tenth is kept back to choose the epoch and to calibrate on.")
+    kept, back = held_back(whole.first if isinstance(whole, JoinedSplit) else whole, 10)
+    return whole.subset(kept), whole.subset(back)
+
+
+def _checked_classes(*splits: "Split | JoinedSplit | None") -> int:
+    """Reads every file, so that a bad one is named before any long work."""
+    counts = [2]
+    for split in filter(None, splits):
+        for part in getattr(split, "parts", {"": split}).values():
+            counts += [part.check(2**16 if part.task == "instances" else None) * (part.task != "instances")]
+    return max(counts)

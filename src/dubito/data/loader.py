@@ -63,7 +63,7 @@ def checked_for(split: Split, num_classes: int | None, class_names: Sequence[str
 
 def evenly_spaced(split: Split, most: int) -> Split:
     picks = np.linspace(0, len(split) - 1, min(most, len(split))).round().astype(int)
-    return replace(split, records=[split.records[index] for index in picks])
+    return split.subset(picks.tolist())
 
 
 def _class_ids(folders: Sequence[str], num_classes: int, class_names: Sequence[str] | None) -> list[int]:

@@ -1,12 +1,13 @@
 """A light decoder on any timm encoder: the architecture of ``street``."""
 
-import timm
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dubito.core.errors import DubitoError
 from dubito.models.blocks import conv_block, resized_like
-from dubito.models.timm_names import known_timm_name
+from dubito.models.encoders import channels_first, create_encoder
 
 
 class LightFPN(nn.Module):
@@ -15,12 +16,13 @@ class LightFPN(nn.Module):
     Its only dropout drops whole channels before a 1x1 classifier, so all draws are one matrix product.
 
     Args:
+        encoder: A timm model with at least four feature levels, or ``hf:REPO`` for a DINOv2 model.
         detail: The width of one more stage, at half the input's size, which helps with thin objects. 0 for none.
     """
 
     def __init__(
         self,
-        encoder: str,
+        encoder: str | Mapping[str, Any],
         num_classes: int,
         width: int = 64,
         rate: float = 0.25,
@@ -28,22 +30,22 @@ class LightFPN(nn.Module):
         detail: int = 0,
     ) -> None:
         super().__init__()
-        self.config = {"encoder": encoder, "num_classes": num_classes, "width": width, "rate": rate, "detail": detail}
-        levels = (-5, -4, -3, -2, -1) if detail else (-4, -3, -2, -1)
-        self.encoder = timm.create_model(
-            known_timm_name(encoder), pretrained=pretrained, features_only=True, out_indices=levels
-        )
-        channels = self.encoder.feature_info.channels()
-        if detail and self.encoder.feature_info.reduction()[0] != 2:
-            raise DubitoError(f"{encoder} has no features at half the input's size; leave out the detail stage.")
+        self.encoder, channels = create_encoder(encoder, 5 if detail else 4, pretrained)
+        self.config: dict[str, Any] = {
+            "encoder": getattr(self.encoder, "settings", encoder),
+            "num_classes": num_classes,
+        }
+        self.config |= {"width": width, "rate": rate, "detail": detail}
         self.laterals = nn.ModuleList(conv_block(each, width, 1) for each in channels[-4:])
         self.blends = nn.ModuleList([_separable(width), conv_block(width, width, 3), conv_block(width, width, 3)])
         self.detail = _Detail(width, channels[0], detail) if detail else None
         self.dropout = nn.Dropout2d(rate)
         self.classifier = nn.Conv2d(detail or width, num_classes, 1)
 
-    def features(self, images: Tensor) -> Tensor:
-        encoded = self.encoder(images)
+    def encode(self, images: Tensor) -> list[Tensor]:
+        return channels_first(self.encoder, self.encoder(images))
+
+    def blend(self, encoded: Sequence[Tensor]) -> Tensor:
         levels = [lateral(maps) for lateral, maps in zip(self.laterals, encoded[-4:], strict=True)]
         features = levels.pop()
         for blend in reversed(self.blends):
@@ -51,8 +53,12 @@ class LightFPN(nn.Module):
             features = blend(finer + resized_like(features, finer))
         return self.detail(features, encoded[0]) if self.detail else features
 
-    def forward(self, images: Tensor) -> Tensor:
-        return resized_like(self.classifier(self.dropout(self.features(images))), images)
+    def decode(self, encoded: Sequence[Tensor], like: Tensor) -> Any:
+        """From the encoder's maps to outputs of the size of ``like``."""
+        return resized_like(self.classifier(self.dropout(self.blend(encoded))), like)
+
+    def forward(self, images: Tensor) -> Any:
+        return self.decode(self.encode(images), images)
 
 
 class _Detail(nn.Module):

@@ -15,8 +15,17 @@ from dubito.nn.bayes import (
     to_bayesian,
 )
 from dubito.nn.concrete import ConcreteDropout
-from dubito.nn.losses import class_nll, gaussian_nll, laplace_nll, masked_mean, noisy_logit_nll, overlap_loss
+from dubito.nn.losses import (
+    class_nll,
+    gaussian_nll,
+    laplace_nll,
+    masked_mean,
+    median_frequency_weights,
+    noisy_logit_nll,
+    overlap_loss,
+)
 from dubito.nn.priors import GaussianPrior, ScaleMixturePrior
+from dubito.nn.task_weights import LearnedTaskWeights
 
 __all__ = [
     "BayesConv1d",
@@ -28,11 +37,13 @@ __all__ = [
     "BayesLinear",
     "ConcreteDropout",
     "GaussianPrior",
+    "LearnedTaskWeights",
     "ScaleMixturePrior",
     "class_nll",
     "gaussian_nll",
     "laplace_nll",
     "masked_mean",
+    "median_frequency_weights",
     "noisy_logit_nll",
     "overlap_loss",
     "penalty",

@@ -4,6 +4,9 @@ Each gives a loss for every value or pixel, which is 0 where the target is missi
 """
 
 import math
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -51,14 +54,35 @@ def noisy_logit_nll(logits: Tensor, log_var: Tensor, targets: Tensor, draws: int
     return (math.log(len(losses)) - (-losses).logsumexp(0)) * known(targets)
 
 
-def overlap_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """One minus the soft IoU, averaged over the classes in the batch. Small classes weigh as much as large ones."""
+def overlap_loss(logits: Tensor, targets: Tensor, pool: Callable[[Tensor], Tensor] = lambda sums: sums) -> Tensor:
+    """One minus the soft IoU, averaged over the classes in the batch. Small classes weigh as much as large ones.
+
+    ``pool`` adds the sums of several processes.
+    """
     probs = logits.movedim(1, -1).reshape(-1, logits.shape[1]).softmax(1)
     ids, mask = targets.clamp(min=0).flatten(), known(targets).flatten().to(probs.dtype)
     zeros = probs.new_zeros(logits.shape[1])
     shared, sizes = zeros.index_add(0, ids, probs.gather(1, ids[:, None])[:, 0] * mask), zeros.index_add(0, ids, mask)
-    misses = 1 - shared / (mask @ probs + sizes - shared).clamp(min=1)
+    shared, sizes, claimed = pool(torch.stack([shared, sizes, mask @ probs]))
+    misses = 1 - shared / (claimed + sizes - shared).clamp(min=1)
     return (misses * (sizes > 0)).sum() / (sizes > 0).sum().clamp(min=1)
+
+
+def median_frequency_weights(masks: Iterable[Tensor]) -> Tensor:
+    """(C,) class weights from batches of masks: the median frequency over each class's own (Eigen and Fergus, 2015).
+
+    A class's frequency is its share of the labelled pixels in the images that hold it. Where each image has one
+    label, it is the class's share of the images. A class that never occurs gets 0.
+    """
+    pixels, chances = Counter[int](), Counter[int]()
+    for batch in masks:
+        for mask in batch:
+            ids, counts = (part.tolist() for part in mask[known(mask)].unique(return_counts=True))
+            pixels.update(dict(zip(ids, counts, strict=True)))
+            chances.update(dict.fromkeys(ids, sum(counts) if mask.ndim else 0))
+    frequencies = {label: count / (chances[label] or pixels.total()) for label, count in pixels.items()}
+    median = statistics.median(frequencies.values())
+    return torch.tensor([median / frequencies.get(label, math.inf) for label in range(max(frequencies) + 1)])
 
 
 def bounded(log_var: Tensor) -> Tensor:

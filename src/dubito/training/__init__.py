@@ -1,1 +1,1 @@
-"""Training a segmenter on a labelled folder."""
+"""Training a model on labelled images, on one device or under ``torchrun``."""

@@ -1,36 +1,59 @@
-"""Random changes of scale, position and light, applied alike to an image and its mask."""
+"""Random changes of scale, position and light, applied alike to an image and its targets."""
+
+from collections.abc import Mapping
 
 import cv2
 import numpy as np
 
 from dubito.core.labels import IGNORE
+from dubito.training.recipe import Recipe
 
-_ZOOM = (0.7, 1.7)
-_STRETCH = 1.25
+Targets = dict[str, np.ndarray]
+"""``labels`` are a class or (H, W) ids, ``instances`` (H, W) ids, and ``depth`` (H, W) metres."""
+
+_STRETCH = 0.3  # the range of log aspect ratios, as a share of that of the log zoom
+_FOCUS_STRIDE = 4
 
 
 def augment(
-    image: np.ndarray, labels: np.ndarray, crop: tuple[int, int], rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """A ``crop``-sized view of an (H, W, 3) float32 image in 0..1 and of its (H, W) labels."""
-    height, width = crop
-    warp = _random_view(labels.shape, crop, rng)
-    image = cv2.warpAffine(image, warp, (width, height), borderValue=(0.4, 0.4, 0.4))
-    labels = cv2.warpAffine(
-        labels.astype(np.int16), warp, (width, height), flags=cv2.INTER_NEAREST, borderValue=(IGNORE,)
-    )
-    return _random_light(image, rng), labels.astype(np.int64)
+    image: np.ndarray, targets: Mapping[str, np.ndarray], recipe: Recipe, rng: np.random.Generator
+) -> tuple[np.ndarray, Targets]:
+    """A view of an (H, W, 3) float32 image in 0..1, and of its targets."""
+    size = np.array(image.shape[1::-1])
+    view = np.minimum(size, recipe.crop[::-1]) if recipe.crop else size
+    low, high = np.log(recipe.zoom)
+    zoom = np.exp(rng.uniform(low, high) + _STRETCH * (high - low) * rng.uniform(-0.5, 0.5) * np.array([1, -1]))
+    # Reaching a little past the borders keeps them from being rarer in views than the middle is.
+    slack, place = size * zoom - view, rng.uniform(-0.15, 1.15, 2)
+    if rng.random() < recipe.focus and (pixel := _rare_pixel(targets.get("labels"), rng)) is not None:
+        place = (pixel * zoom - rng.uniform(0.2, 0.8, 2) * view) / np.maximum(slack, 1)
+    warp = np.column_stack([np.diag(zoom), (zoom - 1) / 2 - np.clip(place, 0, 1) * slack])
+    if recipe.flip and rng.random() < 0.5:
+        warp[0] = -warp[0] + (0, 0, view[0] - 1)
+    is_whole_image = all(target.ndim == 0 for target in targets.values())
+    border = cv2.BORDER_REPLICATE if is_whole_image else cv2.BORDER_CONSTANT
+    image = cv2.warpAffine(image, warp, view.tolist(), borderMode=border, borderValue=(0.4, 0.4, 0.4))
+    moved = {name: _moved(target, warp, view.tolist()) for name, target in targets.items()}
+    if "depth" in moved:
+        moved["depth"] /= np.sqrt(zoom.prod())  # what looks larger is nearer
+    return _random_light(image, rng), moved
 
 
-def _random_view(size: tuple[int, ...], crop: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
-    zoom = np.exp(rng.uniform(*np.log(_ZOOM))) * _STRETCH ** (rng.uniform(-0.5, 0.5) * np.array([1, -1]))
-    # Reaching a little past the borders keeps them from being rarer in crops than the middle is.
-    slack = np.array(size[::-1]) * zoom - crop[::-1]
-    shift = (zoom - 1) / 2 - np.clip(rng.uniform(-0.15, 1.15, 2), 0, 1) * slack
-    warp = np.column_stack([np.diag(zoom), shift])
-    if rng.random() < 0.5:
-        warp[0] = -warp[0] + (0, 0, crop[1] - 1)
-    return warp
+def _moved(target: np.ndarray, warp: np.ndarray, view: list[int]) -> np.ndarray:
+    if target.ndim == 0:
+        return target
+    missing = np.nan if target.dtype.kind == "f" else IGNORE
+    moved = cv2.warpAffine(target.astype(np.float32), warp, view, flags=cv2.INTER_NEAREST, borderValue=(missing,))
+    return moved.astype(target.dtype)
+
+
+def _rare_pixel(labels: np.ndarray | None, rng: np.random.Generator) -> np.ndarray | None:
+    """The (x, y) of a class that is picked by one over the root of its area."""
+    if labels is None or labels.ndim == 0 or (coarse := labels[::_FOCUS_STRIDE, ::_FOCUS_STRIDE]).max() == IGNORE:
+        return None
+    areas = np.bincount(coarse[coarse != IGNORE])
+    odds = (areas > 0) / np.sqrt(np.maximum(areas, 16))
+    return _FOCUS_STRIDE * rng.choice(np.argwhere(coarse == rng.choice(len(odds), p=odds / odds.sum())))[::-1]
 
 
 def _random_light(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:

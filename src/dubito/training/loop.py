@@ -1,87 +1,149 @@
-"""The optimisation loop for segmentation."""
+"""The optimisation loop, and the state from which it goes on exactly."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dubito.core.errors import DubitoError
-from dubito.core.labels import IGNORE
-from dubito.training.augment import augment
+from dubito.core.errors import DivergedError
+from dubito.core.modules import matching
+from dubito.core.seeds import borrowed_generators
+from dubito.training.objective import Objective
+from dubito.training.recipe import Recipe
+from dubito.training.samples import Samples
 
-Pair = tuple[np.ndarray, np.ndarray]
-"""An (H, W, 3) float32 image in 0..1 and its (H, W) labels."""
-
-Source = Callable[[np.random.Generator], Pair]
-"""Gives one pair each time it is called; every source is called once an epoch."""
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """AdamW on a one-cycle schedule. The pretrained encoder learns at a quarter of ``learning_rate``."""
-
-    epochs: int = 40
-    batch_size: int = 8
-    crop: tuple[int, int] = (256, 288)
-    learning_rate: float = 4e-3
-    weight_decay: float = 0.05
-    seed: int = 0
+_ENCODER_SHARE, _TASK_WEIGHT_FACTOR = 0.25, 10
 
 
 @dataclass(frozen=True)
 class Step:
-    """Where training stands. ``loss`` is the mean so far in this epoch, in nats a pixel."""
+    """Where training stands.
+
+    Attributes:
+        loss: The mean so far in this epoch.
+        waited: The share of the time so far that was spent waiting for data.
+        val: At the end of an epoch, the plain model's metrics on the held-out data.
+    """
 
     epoch: int
     loss: float
     ends_epoch: bool
     done: int
     total: int
+    waited: float
+    val: dict[str, float] | None = None
 
 
-def train_steps(
-    model: nn.Module, sources: Sequence[Source], normalise: Callable[[Tensor], Tensor], recipe: Recipe
-) -> Iterator[Step]:
-    """Train ``model`` in place, yielding after every step."""
-    rng = np.random.default_rng(recipe.seed)
-    device = next(model.parameters()).device
-    batches = math.ceil(len(sources) / recipe.batch_size)
-    total = recipe.epochs * batches
-    optimizer = torch.optim.AdamW(_parameter_groups(model, recipe), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _one_cycle(step, total))
-    for epoch in range(recipe.epochs):
-        order = np.resize(rng.permutation(len(sources)), (batches, recipe.batch_size))
-        summed_loss = 0.0
-        for number, batch in enumerate(order, 1):
-            pairs = (sources[index](rng) for index in batch)
-            crops = [augment(image, labels, recipe.crop, rng) for image, labels in pairs]
-            images, labels = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*crops, strict=True))
-            logits = model.train()(normalise(images.permute(0, 3, 1, 2)))
-            loss = F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum")
-            loss = loss / (labels != IGNORE).sum().clamp(min=1)
+class Loop:
+    """It trains the objective's model in place."""
+
+    def __init__(self, objective: Objective, samples: Samples) -> None:
+        self.objective, self.samples, self.recipe = objective, samples, samples.recipe
+        self.device = next(objective.model.parameters()).device
+        objective.to(self.device)
+        self.frozen = list(matching(objective.model, self.recipe.frozen).values())
+        self.per_epoch = samples.steps_an_epoch(objective.processes.count)
+        self.total = self.recipe.steps or self.recipe.epochs * self.per_epoch
+        self.done, self.summed_loss = 0, 0.0
+        self.optimizer = _optimizer(objective, self.frozen, self.recipe)
+        self.rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.low_type = mixed_type(self.recipe.precision, self.device)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.low_type == torch.float16)
+
+    def steps(self) -> Iterator[Step]:
+        """Yields after each. An error leaves the weights of the step before."""
+        processes, fixed = self.objective.processes, [p for m in self.frozen for p in m.parameters() if p.requires_grad]
+        try:
+            for parameter in fixed:
+                parameter.requires_grad_(False)
+            module: nn.Module = self.objective
+            if processes.count > 1:
+                module = nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
+            start, waited = (asked := time.perf_counter()), 0.0
+            for images, targets in self.samples.batches(range(self.done, self.total), processes.rank, processes.count):
+                waited += time.perf_counter() - asked
+                epoch, within = divmod(self.done, self.per_epoch)
+                loss = self._step(module, images, targets)
+                self.done, self.summed_loss = self.done + 1, loss + (self.summed_loss if within else 0.0)
+                ends_epoch = within + 1 == self.per_epoch or self.done == self.total
+                share = waited / (time.perf_counter() - start)
+                yield Step(epoch + 1, self.summed_loss / (within + 1), ends_epoch, self.done, self.total, share)
+                asked = time.perf_counter()
+        finally:
+            for parameter in fixed:
+                parameter.requires_grad_()
+            self.objective.eval().zero_grad()
+
+    def _step(self, module: nn.Module, images: Tensor, targets: dict[str, Tensor]) -> float:
+        module.train()
+        for each in self.frozen:
+            each.eval()
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = rate * self.recipe.rate_at(self.done, self.total)
+        with (
+            borrowed_generators(self.device, self.recipe.seed, self.done, self.objective.processes.rank),
+            torch.enable_grad(),
+        ):
+            with torch.autocast(self.device.type, self.low_type, enabled=self.low_type is not None):
+                loss = module(images.to(self.device), {head: each.to(self.device) for head, each in targets.items()})
             if not loss.isfinite():
-                raise DubitoError(f"The loss became {loss.item()} in epoch {epoch + 1}; try a lower learning rate.")
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-            summed_loss += loss.item()
-            yield Step(epoch + 1, summed_loss / number, number == batches, epoch * batches + number, total)
+                raise DivergedError(
+                    f"The loss became {loss.item()} in step {self.done + 1}; try a lower learning rate, and check the "
+                    "data. What was saved before is kept."
+                )
+            self.optimizer.zero_grad()
+            self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return loss.item()
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """As JSON values and tensors. The noise and the batches follow from the step."""
+        moments = self.optimizer.state_dict()["state"]
+        tensors = {
+            f"optimizer.{index}.{name}": value for index, each in moments.items() for name, value in each.items()
+        }
+        tensors |= {f"objective.{name}": value for name, value in self.objective.state_dict().items()}
+        return {"done": self.done, "summed_loss": self.summed_loss, "scaler": self.scaler.state_dict()}, tensors
+
+    def restore(self, values: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.done, self.summed_loss = values["done"], values["summed_loss"]
+        if values["scaler"]:
+            self.scaler.load_state_dict(values["scaler"])
+        self.objective.load_state_dict(under("objective.", tensors))
+        parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
+        moments = {index: under(f"optimizer.{index}.", tensors) for index in range(len(parameters))}
+        for parameter, each in zip(parameters, moments.values(), strict=True):
+            # The fused step reads memory in order, so a moment must lie as its parameter does.
+            each |= {name: torch.empty_like(parameter).copy_(value) for name, value in each.items() if value.ndim}
+        state = {index: each for index, each in moments.items() if each}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
 
-def _one_cycle(step: int, total: int) -> float:
-    warm_up = min(1.0, (step + 1) / (0.05 * total))
-    return warm_up * (1 + math.cos(math.pi * step / total)) / 2
+def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
 
-def _parameter_groups(model: nn.Module, recipe: Recipe) -> list[dict[str, object]]:
+def mixed_type(precision: str, device: torch.device) -> torch.dtype | None:
+    """What autocast computes in, if anything. Emulated bfloat16 would be slower than float32."""
+    if precision != "auto":
+        return torch.bfloat16 if precision == "bfloat16" else None
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else None
+
+
+def _optimizer(objective: Objective, frozen: list[nn.Module], recipe: Recipe) -> torch.optim.Optimizer:
+    fixed = {parameter for module in frozen for parameter in module.parameters()}
     groups: dict[tuple[float, float], list[Tensor]] = {}
-    for name, parameter in model.named_parameters():
-        rate = recipe.learning_rate * (0.25 if name.startswith("encoder.") else 1)
-        decay = recipe.weight_decay if parameter.ndim > 1 else 0.0
-        groups.setdefault((rate, decay), []).append(parameter)
-    return [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()]
+    for name, parameter in objective.named_parameters():
+        if parameter.requires_grad and parameter not in fixed:
+            is_slow = name.startswith("model.encoder.") and recipe.optimizer == "adamw"
+            factor = _ENCODER_SHARE if is_slow else 1 if name.startswith("model.") else _TASK_WEIGHT_FACTOR
+            decay = recipe.weight_decay if parameter.ndim > 1 else 0.0
+            groups.setdefault((recipe.learning_rate * factor, decay), []).append(parameter)
+    listed = [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()]
+    return torch.optim.SGD(listed, momentum=0.9) if recipe.optimizer == "sgd" else torch.optim.AdamW(listed, fused=True)

@@ -11,6 +11,7 @@ from dubito.data.layouts import (
     cityscapes,
     class_folders,
     depth_folders,
+    instance_folders,
     mask_folders,
     mnist,
     sunrgbd,
@@ -18,7 +19,7 @@ from dubito.data.layouts import (
 )
 from dubito.data.layouts.split import Example, Layout, Options, Split
 
-__all__ = ["IGNORE", "LAYOUTS", "Example", "Split", "open_split", "split_names"]
+__all__ = ["IGNORE", "LAYOUTS", "Example", "Split", "open_split", "split_names", "tasks_in"]
 
 # The first that fits is taken, so the particular come before the general.
 LAYOUTS: tuple[Layout[Any], ...] = (
@@ -28,6 +29,7 @@ LAYOUTS: tuple[Layout[Any], ...] = (
     mask_folders.LAYOUT,
     sunrgbd.LAYOUT,
     depth_folders.LAYOUT,
+    instance_folders.LAYOUT,
     mnist.LAYOUT,
     class_folders.LAYOUT,
 )
@@ -74,6 +76,11 @@ def open_split(
 def split_names(root: Path, task: str | None = None) -> list[str | None]:
     """The splits of the data set at `root`, with None for data that is not divided."""
     return list(_recognise(Path(root), task)[1])
+
+
+def tasks_in(root: Path) -> set[str]:
+    """Those for which the data set at `root` has maps as targets."""
+    return {layout.task for layout in LAYOUTS if layout.task != "classification" and layout.find(Path(root))}
 
 
 def _recognise(root: Path, task: str | None) -> tuple[Layout[Any], Any]:

@@ -1,11 +1,11 @@
 """What every layout turns into, and what a layout has to provide."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -22,11 +22,12 @@ class Example:
     """An image as `read_image` gives it, and its target.
 
     `target` is a class index, (H, W) int64 ids with `IGNORE` where ignored, or (H, W) float32 metres with
-    NaN where missing. Frames of one video share a `clip`, and `time` is in seconds.
+    NaN where missing; or a dict of such, for several tasks.
+    Frames of one video share a `clip`, and `time` is in seconds.
     """
 
     image: np.ndarray
-    target: int | np.ndarray
+    target: Any
     source: str
     clip: str | None = None
     time: float | None = None
@@ -63,7 +64,10 @@ class Split:
     def __getitem__(self, index: int) -> Example:
         record = self.records[index]
         image = read_image(record.source if record.pixels is None else record.pixels)
-        return Example(image, self._target(record), record.source, record.clip, record.time)
+        return Example(image, self.target_of(record), record.source, record.clip, record.time)
+
+    def subset(self, indices: Iterable[int]) -> "Split":
+        return replace(self, records=[self.records[index] for index in indices])
 
     def check(self, num_classes: int | None = None) -> int:
         """Read every header and target, and return the number of classes, named or found (0 for depth).
@@ -93,7 +97,7 @@ class Split:
             )
         return max(highest + 1, 2)
 
-    def _target(self, record: Record) -> int | np.ndarray:
+    def target_of(self, record: Record) -> int | np.ndarray:
         header = read_header(Path(record.source)) if record.pixels is None else None
         if isinstance(record.target, int):
             return record.target
@@ -102,7 +106,7 @@ class Split:
 
     def _labels(self, record: Record, limit: float) -> list[int]:
         """The classes in a record. Any known depth counts as class 0."""
-        target = np.ravel(self._target(record))
+        target = np.ravel(self.target_of(record))
         if self.task == "regression":
             return [0] if np.isfinite(target).any() else []
         if target.max() >= limit:

@@ -1,0 +1,58 @@
+"""Encoders that give a list of (B, C, H, W) feature maps, from fine to coarse."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import timm
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dubito.core.errors import DubitoError
+from dubito.models.timm_names import known_timm_name
+
+_DINO_SETTINGS = ["hidden_size", "num_hidden_layers", "num_attention_heads", "mlp_ratio", "image_size", "patch_size"]
+_DINO_SETTINGS += ["use_swiglu_ffn", "layer_norm_eps", "qkv_bias"]
+_FIXED_SIZE = ("vit_", "deit", "eva", "test_vit")
+
+
+class Dinov2Features(nn.Module):
+    """Four evenly spaced layers of a DINOv2 model from transformers, each at a fourteenth of the input's size."""
+
+    def __init__(self, source: str | Mapping[str, Any], pretrained: bool) -> None:
+        super().__init__()
+        try:
+            from transformers import AutoConfig, Dinov2Config, Dinov2Model
+        except ModuleNotFoundError as error:
+            raise DubitoError("This encoder needs a package that is missing; run: pip install transformers") from error
+        given = AutoConfig.from_pretrained(source).to_dict() if isinstance(source, str) else source
+        if given.get("model_type", "dinov2") != "dinov2":
+            raise DubitoError(f"{source} is no DINOv2 model; for any other encoder, give its timm name.")
+        self.settings = {name: given[name] for name in _DINO_SETTINGS}
+        self.channels = [given["hidden_size"]] * 4
+        self.dino = Dinov2Model.from_pretrained(source) if pretrained else Dinov2Model(Dinov2Config(**self.settings))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        patch = self.settings["patch_size"]
+        grid = [max(1, round(length / patch)) for length in images.shape[2:]]
+        images = F.interpolate(images, [patch * cells for cells in grid], mode="bilinear")
+        layers = self.dino(images, output_hidden_states=True).hidden_states
+        picked = (layers[(len(layers) - 1) * quarter // 4] for quarter in (1, 2, 3, 4))
+        return [self.dino.layernorm(tokens[:, 1:]).unflatten(1, grid).permute(0, 3, 1, 2) for tokens in picked]
+
+
+def create_encoder(source: str | Mapping[str, Any], levels: int, pretrained: bool) -> tuple[nn.Module, list[int]]:
+    """With the channels of its maps. ``source`` is a timm name, ``hf:REPO`` for DINOv2, or the latter's settings."""
+    if not isinstance(source, str) or source.startswith("hf:"):
+        dino = Dinov2Features(source.removeprefix("hf:") if isinstance(source, str) else source, pretrained)
+        return dino, dino.channels
+    name = known_timm_name(source)
+    any_size = {"dynamic_img_size": True, "dynamic_img_pad": True} if name.startswith(_FIXED_SIZE) else {}
+    any_size |= {"strict_img_size": False} if name.startswith("swin") else {}
+    encoder = timm.create_model(
+        name, pretrained=pretrained, features_only=True, out_indices=tuple(range(-levels, 0)), **any_size
+    )
+    return encoder, encoder.feature_info.channels()
+
+
+def channels_first(encoder: nn.Module, maps: list[Tensor]) -> list[Tensor]:
+    return [each.permute(0, 3, 1, 2) for each in maps] if getattr(encoder, "output_fmt", "") == "NHWC" else maps

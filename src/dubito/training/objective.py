@@ -1,0 +1,73 @@
+"""A model with its loss, as the one module that training steps through."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from dubito.core.errors import DubitoError
+from dubito.core.labels import known
+from dubito.core.maps import Maps, resized
+from dubito.core.protocols import Task
+from dubito.nn.losses import median_frequency_weights, overlap_loss
+from dubito.nn.task_weights import LearnedTaskWeights
+from dubito.tasks.classes import ClassTask
+from dubito.training.processes import Processes
+from dubito.training.recipe import Recipe
+
+
+class Objective(nn.Module):
+    """Every mean is over the labelled values of all processes, so splitting a batch changes nothing.
+
+    Args:
+        tasks: For each head; see ``Samples``.
+        labels: The training masks, which are read only to balance the classes.
+    """
+
+    class_weights: Tensor | None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        tasks: Mapping[str, Task],
+        recipe: Recipe,
+        labels: Iterable[Tensor],
+        processes: Processes,
+    ) -> None:
+        super().__init__()
+        self.model, self.tasks, self.recipe, self.processes = model, tasks, recipe, processes
+        self.register_buffer("class_weights", median_frequency_weights(labels) if recipe.balance else None)
+        kinds = {head: "classes" if isinstance(task, ClassTask) else "laplace" for head, task in tasks.items()}
+        if recipe.task_weights is not None and recipe.task_weights.keys() != tasks.keys():
+            raise DubitoError(f"task_weights names {list(recipe.task_weights)}; give one for each of {list(tasks)}.")
+        self.learned_weights = LearnedTaskWeights(kinds) if len(tasks) > 1 and recipe.task_weights is None else None
+
+    def forward(self, images: Tensor, targets: Mapping[str, Tensor]) -> Tensor:
+        output, losses, counts = self.model(images), {}, {}
+        with torch.autocast(images.device.type, enabled=False):
+            for head, task in self.tasks.items():
+                losses[head], counts[head] = self._loss(task, task.select(output, images).float(), targets[head])
+        labelled = {head: loss for head, loss in losses.items() if counts[head]}
+        if self.learned_weights and labelled:
+            return self.learned_weights(labelled)
+        weights = self.recipe.task_weights or dict.fromkeys(losses, 1.0)
+        return torch.stack([weights[head] * loss for head, loss in losses.items()]).sum()
+
+    def _loss(self, task: Task, selected: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        is_map = selected.ndim > 3
+        selected = resized(selected, targets.shape[2 - selected.ndim :]) if is_map else selected
+        decoded = task.decode(Maps(selected[None] if self.recipe.overlap else selected[None, :1].detach()))
+        targets = task.targets(targets, (len(selected), decoded.channels, *selected.shape[2:]))
+        if isinstance(task, ClassTask):
+            each = task.nll(selected, targets)
+            if self.class_weights is not None:
+                each = each * self.class_weights[targets]
+        elif len(self.tasks) > 1:
+            each = (selected - targets.nan_to_num()).abs() * known(targets)  # the task weights stand for its noise
+        else:
+            each = task.nll(selected, targets)
+        total, count = self.processes.summed(torch.stack([each.sum(), known(targets).sum().to(each)]))
+        loss = total / count.detach().clamp(min=1)
+        if self.recipe.overlap and is_map and isinstance(task, ClassTask):
+            loss = loss + self.recipe.overlap * overlap_loss(decoded.values[0], targets, self.processes.summed)
+        return loss, count

@@ -1,0 +1,87 @@
+"""Everything that decides how a model is trained."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dubito.core.errors import DubitoError
+
+_TASK_DEFAULTS: dict[str, dict[str, Any]] = {
+    # A mirrored digit or word is another class, or none.
+    "classification": {"batch_size": 32, "zoom": (0.85, 1.2), "flip": False},
+    "segmentation": {"crop": (256, 288), "zoom": (0.75, 1.55), "focus": 0.5, "overlap": 1.0, "settle": 0.1},
+    "regression": {"zoom": (1.0, 1.3)},
+    "multitask": {"zoom": (0.9, 1.3)},
+}
+_PUBLISHED = {"optimizer": "sgd", "batch_size": 4, "weight_decay": 5e-4, "balance": True, "augment": False}
+PRESETS: dict[str, dict[str, Any]] = {
+    "segnet": _PUBLISHED | {"learning_rate": 1e-3, "steps": 60_000},
+    "segnet_basic": _PUBLISHED | {"learning_rate": 0.1, "steps": 10_000},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """See ``recipe_for`` for the defaults of each task.
+
+    Attributes:
+        steps: In place of ``epochs``.
+        batch_size: For each process.
+        optimizer: ``"adamw"`` warms up, follows a cosine, and trains ``encoder`` at a quarter of the rate. ``"sgd"``
+            has momentum 0.9 and a constant rate.
+        frozen: Names or patterns of modules that stay as they are, their statistics too.
+        precision: ``"auto"`` is mixed where the hardware has it; or ``"float32"`` or ``"bfloat16"``.
+        augment: Random views and light. Without it, ``crop``, ``zoom``, ``flip`` and ``focus`` do nothing.
+        crop: The size of a view, at most. By default the working size.
+        focus: The share of views that are put over a rare class.
+        settle: The last share of the steps, which sees whole images at nearly their own scale, as prediction will.
+        balance: Weigh classes by the median frequency over their own.
+        overlap: The weight of the soft IoU loss, beside the cross-entropy.
+        task_weights: Fixed weights for the heads of a multi-task model. By default they are learned.
+    """
+
+    epochs: int = 40
+    steps: int | None = None
+    batch_size: int = 8
+    learning_rate: float = 4e-3
+    weight_decay: float = 0.05
+    optimizer: str = "adamw"
+    frozen: Sequence[str] = ()
+    precision: str = "auto"
+    seed: int = 0
+    augment: bool = True
+    crop: tuple[int, int] | None = None
+    zoom: tuple[float, float] = (1.0, 1.0)
+    flip: bool = True
+    focus: float = 0.0
+    settle: float = 0.0
+    balance: bool = False
+    overlap: float = 0.0
+    task_weights: Mapping[str, float] | None = None
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("optimizer", ("adamw", "sgd")), ("precision", ("auto", "float32", "bfloat16"))):
+            if getattr(self, name) not in allowed:
+                raise DubitoError(f"{name} is {getattr(self, name)!r}; use {' or '.join(map(repr, allowed))}.")
+        for name in ("epochs", "steps", "batch_size", "learning_rate"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise DubitoError(f"{name} is {value}; give a number above 0.")
+
+    def rate_at(self, step: int, total: int) -> float:
+        """As a share of the learning rate."""
+        if self.optimizer == "sgd":
+            return 1.0
+        return min(1.0, (step + 1) / (0.05 * total)) * (1 + math.cos(math.pi * step / total)) / 2
+
+    def settled(self) -> "Recipe":
+        return replace(self, crop=None, focus=0.0, zoom=(self.zoom[0] ** 0.3, self.zoom[1] ** 0.3))
+
+
+def recipe_for(task: str, preset: str | None = None, **changes: Any) -> Recipe:
+    """The defaults of ``task``, or a published ``preset``, with these fields changed."""
+    if preset is not None and preset not in PRESETS:
+        raise DubitoError(f"There is no preset {preset!r}; use {' or '.join(map(repr, PRESETS))}.")
+    base = PRESETS[preset] if preset else _TASK_DEFAULTS[task]
+    base = {name: value for name, value in base.items() if name != "steps" or "epochs" not in changes}
+    return Recipe(**base | changes)
