@@ -7,12 +7,24 @@ from pathlib import Path
 from dubito.data.layouts import Split, open_split
 from dubito.data.loader import evenly_spaced
 
+OBJECT_COLUMNS = [
+    "map",
+    "map_50",
+    "pdq",
+    "true_positives",
+    "false_positives",
+    "ece",
+    "auroc_confidence",
+    "auroc_hybrid",
+]
+OBJECT_COLUMNS += ["box_coverage_90", "box_error_by_spread", "box_error_by_size"]
+
 
 def data_folder(name: str) -> Path:
     return Path(sys.argv[1]) / name
 
 
-def split_of(dataset: str, name: str, most: int | None = None, **options: object) -> Split:
+def split_of(dataset: str, name: str | None, most: int | None = None, **options: object) -> Split:
     split = open_split(data_folder(dataset), name, **options)
     return evenly_spaced(split, most) if most else split
 

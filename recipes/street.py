@@ -1,7 +1,7 @@
 """Fit and calibrate a trained road-scene model, and save it as the bundled ``street``. It trains in two stages:
 
 dubito train --data CAMVID --val-split none --rendered 33 --out runs/first --epochs 90 --overlap 0
-dubito train --data CAMVID --val-split none --rendered 33 --out runs/street --epochs 150 --start-from runs/first \\
+dubito train --data CAMVID --val-split none --rendered 33 --out runs/street --epochs 125 --start-from runs/first \\
     --detail 32 --freeze encoder.conv_stem --freeze encoder.bn1 --freeze encoder.blocks.0 --freeze encoder.blocks.1.0
 python -m recipes.street CAMVID runs/street src/dubito/models/street
 """

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dubito.core.batches import Batch as Batch
     from dubito.core.errors import DubitoError as DubitoError
+    from dubito.core.objects import ObjectPrediction as ObjectPrediction
     from dubito.core.prediction import ClassPrediction as ClassPrediction
     from dubito.core.prediction import Prediction as Prediction
     from dubito.core.prediction import RegressionPrediction as RegressionPrediction
@@ -22,6 +23,7 @@ _MODULES = {
     "Batch": "core.batches",
     "ClassPrediction": "core.prediction",
     "DubitoError": "core.errors",
+    "ObjectPrediction": "core.objects",
     "Prediction": "core.prediction",
     "Predictor": "predictor.predictor",
     "RegressionPrediction": "core.prediction",
@@ -36,7 +38,7 @@ __all__ = [*_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("nn", "optim", "models"):
+    if name in ("nn", "optim", "models", "objects", "mcmc"):
         return import_module(f"dubito.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'dubito' has no attribute {name!r}")

@@ -80,7 +80,7 @@ def test_classification_keeps_a_tenth_back(run, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--task detection", "no task 'detection'"),
+        ("--task tracking", "no task 'tracking'"),
         ("--architecture small_cnn", "does not suit segmentation"),
         ("--architecture unet --dropout centre", "has no dropout"),
         ("--architecture segnet_basic --dropout middle", "dropout is 'middle'"),

@@ -1,4 +1,4 @@
-"""What every registered method does on every registered task."""
+"""What every registered method does on every registered task. For objects, see ``tests/objects/test_detectors.py``."""
 
 import copy
 from functools import cache
@@ -14,8 +14,9 @@ from dubito.posteriors import POSTERIORS
 from dubito.runners.plain import PlainRunner
 from dubito.tasks import TASKS
 
+WITH_LIKELIHOOD = [name for name, task in TASKS.items() if task.has_likelihood]
 pytestmark = [
-    pytest.mark.parametrize("kind", dict.fromkeys([*TASKS, *KINDS])),
+    pytest.mark.parametrize("kind", dict.fromkeys([*WITH_LIKELIHOOD, *KINDS])),
     pytest.mark.parametrize("method", POSTERIORS),
 ]
 

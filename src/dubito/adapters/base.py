@@ -1,7 +1,7 @@
 """What an adapter offers. Each is a module with these functions."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import nn
@@ -11,13 +11,21 @@ from dubito.data.preprocess import Preprocess
 
 @dataclass(frozen=True)
 class Hints:
-    """What a model's own config says. Options that the user gives come first."""
+    """What a model's own config says. Options that the user gives come first.
+
+    Attributes:
+        options: Any others of the task.
+        sites: Where dropout suits this model: its ``where`` for each task's name, or its ``within``.
+    """
 
     task: str | None = None
     preprocess: Preprocess | None = None
     class_names: Sequence[str] | None = None
     outputs: str | None = None
     ignore_index: int | None = None
+    method: str = "dropout"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    sites: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Adapter(Protocol):

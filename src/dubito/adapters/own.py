@@ -7,12 +7,16 @@ from torch import nn
 
 from dubito.adapters.base import Hints
 from dubito.core.errors import DubitoError
-from dubito.models import ARCHITECTURES, Classifier, SmallConvNet
+from dubito.models import ARCHITECTURES, Classifier, EmbeddingFPN, GaussianYOLO, SmallConvNet
 
 
 def hints(model: nn.Module) -> Hints:
     if type(model) not in ARCHITECTURES.values():
         return Hints()
+    if isinstance(model, GaussianYOLO):
+        return Hints("detection")
+    if isinstance(model, EmbeddingFPN):
+        return Hints("instances", outputs="embeddings", method="concrete")
     return Hints(task="classification" if isinstance(model, (Classifier, SmallConvNet)) else "segmentation")
 
 

@@ -1,7 +1,9 @@
-"""torchvision classifiers and segmenters."""
+"""torchvision classifiers, segmenters and detectors."""
 
 import inspect
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,14 +13,17 @@ from torchvision import models
 from dubito.adapters.base import Hints
 from dubito.core.errors import DubitoError
 from dubito.data.preprocess import Preprocess
+from dubito.tasks.detectors import is_torchvision_detector
 
 # These models do not remember how they were made.
 _CONFIGS: "WeakKeyDictionary[nn.Module, dict[str, Any]]" = WeakKeyDictionary()
+_BOX_SITES = r"roi_heads\.box_predictor|head\.\w+\.(cls_logits|bbox_reg|module_list\.\d+)"
+_MASK_SITES = r"roi_heads\.mask_predictor\.mask_fcn_logits"
 
 
 def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints]:
-    if name not in models.list_models(models) + models.list_models(models.segmentation):
-        raise DubitoError(f"torchvision has no classifier or segmenter called {name!r}; try 'resnet18'.")
+    if not any(name in models.list_models(each) for each in (models, models.segmentation, models.detection)):
+        raise DubitoError(f"torchvision has no classifier, segmenter or detector called {name!r}; try 'resnet18'.")
     weights = models.get_model_weights(name).DEFAULT
     names = weights.meta["categories"]
     config = {"name": name, "num_classes": num_classes or len(names)}
@@ -28,6 +33,8 @@ def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Mod
         if getattr(model, "aux_classifier", None) is not None:
             model.aux_classifier = None
     transform, task = weights.transforms(), hints(model).task
+    if is_torchvision_detector(model):
+        return model, replace(hints(model), class_names=names if config["num_classes"] == len(names) else None)
     size, crop = None, None
     if task == "classification":
         size, crop = transform.crop_size * 2, transform.crop_size[0] / transform.resize_size[0]
@@ -35,7 +42,18 @@ def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Mod
     return model, Hints(task, preprocess, names if config["num_classes"] == len(names) else None)
 
 
-def hints(model: nn.Module) -> Hints:
+def hints(model: Any) -> Hints:
+    if is_torchvision_detector(model):
+        heads = getattr(model, "roi_heads", model)
+        names = [name for name, _ in model.named_modules()]
+        boxes, masks = ([name for name in names if re.fullmatch(sites, name)] for sites in (_BOX_SITES, _MASK_SITES))
+        # It scales and normalises its input itself.
+        return Hints(
+            "instances" if masks else "detection",
+            Preprocess(mean=(0.0,) * 3, std=(1.0,) * 3),
+            options={"nms_iou": heads.nms_thresh, "max_objects": heads.detections_per_img},
+            sites={"detection": boxes, "instances": boxes + masks},
+        )
     return Hints("segmentation" if ".segmentation." in type(model).__module__ else "classification")
 
 

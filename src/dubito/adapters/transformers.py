@@ -1,6 +1,7 @@
-"""transformers classifiers, semantic segmenters and depth models."""
+"""transformers classifiers, semantic segmenters, depth models and detectors."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,12 @@ _HEADS = {
     "ForImageClassification": "classification",
     "ForSemanticSegmentation": "segmentation",
     "ForDepthEstimation": "regression",
+    "ForObjectDetection": "detection",
 }
+# Detectors whose last class is "no object". The others score each class with a sigmoid.
+_SOFTMAX_DETECTORS = ("detr", "table-transformer", "yolos")
+_DETECTOR_HEADS = ("class_labels_classifier", "bbox_predictor", "class_embed", "bbox_embed")
+_NOISY_LAYERS = 2
 # Settings that make transformers fetch weights or code while it builds a model.
 _FETCHING = {
     "auto_map",
@@ -35,7 +41,7 @@ def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Mod
     if head is None:
         raise DubitoError(
             f"{name} is a {', '.join(config.architectures or [config.model_type])}; "
-            "choose a model for image classification, semantic segmentation or depth estimation."
+            "choose a model for image classification, semantic segmentation, depth estimation or object detection."
         )
     if num_classes not in (None, config.num_labels):
         config.num_labels = num_classes
@@ -50,6 +56,17 @@ def hints(model: Any) -> Hints:
         return Hints()
     task, config = _HEADS[head], model.config
     names = [config.id2label[index].partition(",")[0] for index in sorted(config.id2label)]
+    if task == "detection":
+        names = [config.id2label.get(index, "N/A") for index in range(config.num_labels)]
+        names = [] if names[0] == "LABEL_0" else names
+        outputs = "logits" if config.model_type in _SOFTMAX_DETECTORS else "sigmoid_logits"
+        layers = [name for name, _ in model.named_modules() if re.fullmatch(r"(.*\.)?decoder\.layers\.\d+", name)]
+        has_dropout = bool(getattr(config, "dropout", 0))
+        sites = {"within": layers[-_NOISY_LAYERS:]} if layers and has_dropout else {"detection": _heads(model)}
+        # Queries are trained not to repeat one another.
+        return Hints(
+            task, _preprocess(config.name_or_path, task), names or None, outputs, options={"nms_iou": 1.0}, sites=sites
+        )
     return Hints(
         task,
         _preprocess(config.name_or_path, task),
@@ -72,6 +89,14 @@ def _head(class_name: str) -> str | None:
     return next((head for head in _HEADS if head in class_name), None)
 
 
+def _heads(model: nn.Module) -> list[str] | str:
+    """The last of the layers that give classes and boxes."""
+    modules = {name: module for name, module in model.named_modules() if name.rpartition(".")[2] in _DETECTOR_HEADS}
+    return [
+        f"{name}.{len(each) - 1}" if isinstance(each, nn.ModuleList) else name for name, each in modules.items()
+    ] or "auto"
+
+
 def _offline(options: dict[str, Any]) -> dict[str, Any]:
     return {
         name: _offline(value) if isinstance(value, dict) else value
@@ -91,6 +116,8 @@ def _preprocess(source: str, task: str) -> Preprocess | None:
     if processor.get("do_normalize"):
         mean, std = processor.get("image_mean", IMAGENET_MEAN), processor.get("image_std", IMAGENET_STD)
     size, crop = _size(processor.get("size")), None
+    if task == "detection" and size and processor["size"].get("shortest_edge"):
+        return Preprocess((size[0], processor["size"].get("longest_edge") or 2 * size[0]), mean, std, keep_aspect=True)
     if task == "classification" and size:
         if processor.get("do_center_crop") and (kept := _size(processor.get("crop_size"))):
             size, crop = kept, min(1.0, kept[0] / size[0])

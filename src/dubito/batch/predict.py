@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from dubito.batch.detections import listed
 from dubito.batch.failures import Failures
 from dubito.batch.results import Entry, ResultsFolder, Row
 from dubito.batch.summary import write_summary
@@ -17,11 +18,13 @@ from dubito.core.background import done_behind
 from dubito.core.errors import DubitoError
 from dubito.core.files import replacing
 from dubito.core.maps import Maps
+from dubito.core.objects import SURE, ObjectPrediction
 from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction, resize_maps
 from dubito.core.top_class import top_class
 from dubito.data.files import find_inputs
 from dubito.data.images import read_image
 from dubito.data.video import Frame, VideoReader, VideoWriter
+from dubito.objects.proofreading import instance_map, mask_entropy
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.saving import settings_of, tensors_of
 from dubito.report.overlay import Painter, value_range
@@ -92,7 +95,7 @@ class PredictJob:
                 np.savez(file, **arrays(prediction, image.shape[:2]))  # type: ignore[arg-type]
         with replacing(self.results.path / entry.picture) as partial:
             Image.fromarray(picture).save(partial, "JPEG", quality=90)
-        entry.rows.append({"frame": 0, **self._row(prediction)})
+        entry.rows.append({"frame": 0, **self._row(prediction, image)})
 
     def _video(self, entry: Entry, advance: Callable[[float], None]) -> None:
         target = self.results.path / entry.picture
@@ -116,7 +119,7 @@ class PredictJob:
 
     def _write_frame(self, entry: Entry, writer: VideoWriter, frame: Frame, prediction: Prediction) -> None:
         writer.write(self._picture(frame.image, prediction), frame.time)
-        entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction)})
+        entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction, frame.image)})
 
     def _picture(self, image: np.ndarray, prediction: Prediction) -> np.ndarray:
         if "value_range" not in self.results.state:
@@ -126,10 +129,11 @@ class PredictJob:
     def _painter(self) -> Painter:
         return Painter(self.predictor.class_names, self.predictor.palette, self.results.state["value_range"])
 
-    def _row(self, prediction: Prediction) -> Row:
-        row: Row = {name: values.mean().item() for name, values in prediction.scores().items()}
-        if prediction.image_novelty is not None:
-            row["novelty"] = prediction.image_novelty.item()
+    def _row(self, prediction: Prediction, image: np.ndarray) -> Row:
+        row: Row = {name: values.item() for name, values in prediction.image_scores().items()}
+        if isinstance(prediction, ObjectPrediction):
+            row |= {"objects": int((prediction.confidence >= SURE).sum())}
+            row |= listed(prediction.resized(image.shape[:2]), self.predictor)
         if isinstance(prediction, ClassPrediction) and not prediction.map_size:
             row |= {
                 "label": self._painter().name(int(prediction.labels)),
@@ -146,6 +150,8 @@ class PredictJob:
 
 def arrays(prediction: Prediction, size: Sequence[int]) -> dict[str, np.ndarray]:
     """What is saved for one image, with maps at (H, W) ``size``."""
+    if isinstance(prediction, ObjectPrediction):
+        return _object_arrays(prediction.resized(size))
     tensors = prediction.scores()
     if isinstance(prediction, RegressionPrediction):
         tensors = {name: values.squeeze(1) for name, values in (tensors | {"mean": prediction.mean}).items()}
@@ -156,6 +162,13 @@ def arrays(prediction: Prediction, size: Sequence[int]) -> dict[str, np.ndarray]
     elif isinstance(prediction, ClassPrediction):
         tensors |= {"labels": prediction.labels, "probs": prediction.probs}
     return {name: values[0].cpu().numpy() for name, values in tensors.items()}
+
+
+def _object_arrays(found: ObjectPrediction) -> dict[str, np.ndarray]:
+    tensors = found.scores() | {name: getattr(found, name) for name in ("boxes", "box_covariance", "labels", "probs")}
+    if found.mask_patches is not None:
+        tensors |= {"instances": instance_map(found).int(), "mask_entropy": mask_entropy(found)}
+    return {name: values.cpu().numpy() for name, values in tensors.items()}
 
 
 def _labels_at(prediction: ClassPrediction, size: Sequence[int]) -> torch.Tensor:

@@ -95,13 +95,13 @@ class RankJob:
             images = self.predictor.prepare(image)
             self._taps = self._taps or feature_taps(self.predictor, images)
             prediction = self.predictor.run(images, Request(self.seed, capture=(capture := Capture(self._taps))))
-            scores = prediction.scores()
+            scores = prediction.image_scores()
             if self.by and self.by not in scores:
                 raise DubitoError(
                     f"This predictor has no score {self.by!r}; use one of {', '.join(scores)}, or fit it first."
                 )
         embedding = torch.cat([_features(list(capture.features.values())), _thumbnail(image)]).half()
-        score = float(scores[self.by or next(iter(scores))].mean())
+        score = float(scores[self.by or next(iter(scores))])
         if self.by is None and prediction.image_novelty is not None:
             score += max(0.0, float(prediction.image_novelty) - 1)  # a model can be sure of what it has never seen
         return Item(origin, frame.index, time, score, embedding.numpy().tobytes(), hashlib.sha256(image.data).digest())

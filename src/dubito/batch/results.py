@@ -10,11 +10,13 @@ from typing import Any
 
 from dubito.core.errors import DubitoError
 from dubito.core.files import replacing
+from dubito.core.settings import still_holds
 from dubito.data.files import Input
 
 Row = dict[str, Any]
 
 REPORT, SUMMARY = "report.html", "summary.csv"
+DETECTIONS, PROOFREADING = "detections.json", "proofreading.csv"
 _SETTINGS, _JOURNAL = ".dubito-settings.json", ".dubito-journal.jsonl"
 _LONGEST_STEM = 240  # bytes: with its suffix, a name must fit in 255
 _OVERWRITE = "add --overwrite to replace what is there, or choose another --out"
@@ -80,7 +82,7 @@ class ResultsFolder:
                 raise DubitoError(f"The result would replace the input {root / entry.picture}; choose another --out.")
         if not overwrite:
             self._refuse_conflicts(wanted, settings)
-        if overwrite and self.state.get("settings") != settings:
+        if overwrite and not still_holds(self.state.get("settings"), settings):
             self._clear()
         elif overwrite:
             for entry in wanted:
@@ -106,12 +108,12 @@ class ResultsFolder:
 
     def _refuse_conflicts(self, wanted: Sequence[Entry], settings: Mapping[str, Any]) -> None:
         earlier = self.state.get("settings", settings)
-        changed = [name for name in settings if earlier.get(name) != settings[name]]
+        changed = [name for name in settings if not still_holds(earlier.get(name), settings[name])]
         if changed and any(entry.rows for entry in self.entries.values()):
             raise DubitoError(
                 f"{self.path} holds results made with other settings ({', '.join(changed)}); {_OVERWRITE}."
             )
-        new_files = [] if self.state else [REPORT, SUMMARY]
+        new_files = [] if self.state else [REPORT, SUMMARY, *_object_files(settings)]
         for entry in wanted:
             known = self.entries.get(entry.name)
             if known is None:
@@ -130,6 +132,8 @@ class ResultsFolder:
         for path in self.own_files():
             if path.resolve().is_relative_to(self.path.resolve()):
                 path.unlink(missing_ok=True)
+        for name in _object_files(self.state["settings"]) if "settings" in self.state else ():
+            (self.path / name).unlink(missing_ok=True)
         self.entries, self.state = {}, {}
 
     def _read(self) -> None:
@@ -140,6 +144,10 @@ class ResultsFolder:
             self.entries = {entry.name: entry for entry in (Entry(**json.loads(line)) for line in lines)}
         except (FileNotFoundError, ValueError, TypeError):
             self.state = {}  # its files then count as someone else's
+
+
+def _object_files(settings: Mapping[str, Any]) -> list[str]:
+    return {"detection": [DETECTIONS], "instances": [DETECTIONS, PROOFREADING]}.get(settings["task"]["name"], [])
 
 
 def _line(entry: Entry) -> str:

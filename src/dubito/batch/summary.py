@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 
+from dubito.batch.detections import write_detections
 from dubito.batch.results import REPORT, SUMMARY, Entry, ResultsFolder, Row
 from dubito.data.files import natural_key
 from dubito.data.images import read_image
@@ -24,8 +25,12 @@ def write_summary(results: ResultsFolder, description: str, failures: Sequence[s
     pairs = [(entry, {"source": entry.source, **row}) for entry in entries for row in entry.rows]
     if not pairs:
         return
-    extras = [name for name in pairs[0][1] if name not in ("source", "frame", "time", *_MEASURES)]
+    extras = [
+        name for name in pairs[0][1] if name not in ("source", "frame", "time", "detections", "mistakes", *_MEASURES)
+    ]
     write_csv(results.path / SUMMARY, ["source", "frame", *_MEASURES, "time", *extras], (row for _, row in pairs))
+    if "detections" in pairs[0][1]:
+        write_detections(results.path, entries)
     shown = list(islice(_most_uncertain(results, pairs), _CARDS))
     pictures = dict(_pictures(results, shown))
     write_page(

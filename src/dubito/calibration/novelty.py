@@ -12,6 +12,7 @@ from torch import Tensor
 from dubito.calibration.density import Density
 from dubito.core.errors import DubitoError
 from dubito.core.maps import has_aspect, pooled, resized
+from dubito.core.objects import ObjectPrediction
 from dubito.core.prediction import Prediction
 from dubito.core.reservoir import Reservoir
 from dubito.core.seeds import generator
@@ -38,6 +39,8 @@ class Novelty:
         if not maps:
             raise DubitoError("This input went past none of the layers that novelty reads; fit on inputs like it.")
         for_images = torch.stack([each.reshape(len(each), -1).mean(1) for each in maps]).mean(0)
+        if isinstance(prediction, ObjectPrediction):
+            return replace(prediction, image_novelty=for_images)
         shape, spatial = prediction.total.shape, prediction.map_size
         on_grid = [
             each[:, None]

@@ -54,9 +54,7 @@ class RegressionCalibration:
         prediction = _summarised(draws, targets)
         columns = zip((prediction.mean - targets).square()[0], prediction.total[0], strict=True)
         has_head, shape = bool(prediction.aleatoric.any()), NOISE_SHAPES[self.noise_shape]
-        fits = (
-            _fit_variance(error[error.isfinite()], var[error.isfinite()], has_head, shape) for error, var in columns
-        )
+        fits = (fit_variance(error[error.isfinite()], var[error.isfinite()], has_head, shape) for error, var in columns)
         scale, noise = zip(*fits, strict=True)
         return RegressionCalibration(scale, noise, noise_shape=self.noise_shape)
 
@@ -81,7 +79,7 @@ def _summarised(draws: Maps, targets: Tensor) -> RegressionPrediction:
     return summary.result()
 
 
-def _fit_variance(squared_error: Tensor, variance: Tensor, has_head: bool, shape: NoiseShape) -> tuple[float, float]:
+def fit_variance(squared_error: Tensor, variance: Tensor, has_head: bool, shape: NoiseShape) -> tuple[float, float]:
     """For any mix of the model's variance and a constant, the best overall factor has a closed form."""
     if not len(squared_error):
         return 1.0, 0.0

@@ -36,13 +36,11 @@ def evaluate(
         raise DubitoError("--json and --report must be two different files, such as metrics.json and report.html.")
     from dubito.data.loader import SplitLoader
     from dubito.evaluation.comparison import compare
-    from dubito.evaluation.walk import walk
 
     predictor = options.load(model)
     examples = open_for(predictor, data, split, depth_scale)
     with progress_bar("Evaluating") as advance:
-        steps = walk(predictor, SplitLoader(examples, predictor.prepare, advance), seed, smooth, fps)
-        comparison = compare(predictor, steps, seed)
+        comparison = compare(predictor, SplitLoader(examples, predictor.prepare, advance), seed, smooth, fps)
         for path in filter(None, (json_file, report)):
             keep_earlier(path, overwrite)
         if json_file:

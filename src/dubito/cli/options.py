@@ -35,7 +35,9 @@ class ModelOptions:
     """Each replaces what the model's own config or saved folder says."""
 
     weights: Annotated[Path | None, typer.Option(help="A state dict, or a saved folder, for the model.")] = None
-    task: Annotated[str | None, typer.Option(help="classification, segmentation or regression.")] = None
+    task: Annotated[
+        str | None, typer.Option(help="classification, segmentation, regression, detection or instances.")
+    ] = None
     method: Annotated[str | None, typer.Option(help=f"{METHOD_NAMES}.  [default: dropout]")] = None
     samples: Annotated[int | None, typer.Option(help="The number of draws.  [default: 30]")] = None
     where: Annotated[str | None, typer.Option(help="auto, own, head, all, or module names with commas between.")] = None

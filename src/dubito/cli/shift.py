@@ -44,6 +44,8 @@ def shift(
         name: [(most or CORRUPTIONS[name].most) * step / (levels - 1) for step in range(levels)] for name in kinds
     }
     predictors = {name: options.load(name) for name in model or ["street"]}
+    if not all(each.task.has_likelihood for each in predictors.values()):
+        raise DubitoError("shift measures classes and values, not objects; use dubito evaluate on changed images.")
     cases = {
         name: (each, evenly_spaced(open_for(each, data, split, depth_scale), limit))
         for name, each in predictors.items()

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from dubito.training.loop import Step
 
 _TASKS = {"classification": "classification", "segmentation": "segmentation", "depth": "regression"}
-_TASKS |= {"regression": "regression", "multitask": "multitask"}
+_TASKS |= {"regression": "regression", "multitask": "multitask", "detection": "detection", "instances": "instances"}
 _HEADS = {"labels": "logits", "instances": "offsets", "depth": "inverse_depth"}
 _FEWEST_TO_HOLD_BACK = 20
 
@@ -35,7 +35,7 @@ def train(
     data: Data,
     out: Annotated[Path, typer.Option(help="The folder for the predictor, the curves and the state to go on from.")],
     task: Annotated[
-        str | None, typer.Option(help="classification, segmentation, depth or multitask.  [default: by the data]")
+        str | None, typer.Option(help="classification, segmentation, depth, multitask, detection or instances.")
     ] = None,
     split: Annotated[str | None, typer.Option(help="The split to learn from.  [default: train]")] = None,
     val_split: Annotated[
@@ -55,7 +55,7 @@ def train(
     dropout: Annotated[
         str | None, typer.Option(help="For SegNet: encoder, decoder, encoder_decoder, centre, central or classifier.")
     ] = None,
-    aleatoric: Annotated[bool | None, typer.Option(help="Predict the noise too.  [default: for depth]")] = None,
+    aleatoric: Annotated[bool | None, typer.Option(help="Predict the noise too.  [default: for depth, boxes]")] = None,
     preset: Annotated[str | None, typer.Option(help="A published SGD recipe: segnet or segnet_basic.")] = None,
     epochs: Annotated[int | None, typer.Option(min=1, help="[default: 40]")] = None,
     batch_size: Annotated[
@@ -89,7 +89,9 @@ def train(
 
     refuse_existing(out / MANIFEST, overwrite or can_resume(out))
     if task not in (None, *_TASKS):
-        raise DubitoError(f"There is no task {task!r}; use classification, segmentation, depth or multitask.")
+        raise DubitoError(
+            f"There is no task {task!r}; use classification, segmentation, depth, multitask, detection or instances."
+        )
     examples, val = _opened(data, task and _TASKS[task], split, val_split, ignore_index, depth_scale)
     labelled = examples.parts.get("labels") if isinstance(examples, JoinedSplit) else examples
     classes = _checked_classes(examples, val)
@@ -98,12 +100,18 @@ def train(
             f"Rendered frames are masks of CamVid's 11 classes, and this data has {classes}; leave them out."
         )
     working = parse_size(size) if size else choices.working_size(examples)
-    is_depth = examples.task == "regression"
+    kind = _TASKS[task] if task else examples.task
+    is_depth, of_objects = kind == "regression", kind in ("detection", "instances")
+    settings = choices.object_settings(labelled, kind, working) if of_objects and labelled else {}
+    if kind == "instances" and classes > 1:
+        raise DubitoError(f"The instance model knows one class, and this data has {classes}; use --task detection.")
+    if kind == "detection":
+        settings["gaussian"], aleatoric = aleatoric, False
     aleatoric = is_depth if aleatoric is None else aleatoric
-    if aleatoric and examples.task == "multitask":
-        raise DubitoError("A multi-task model learns one noise for each task; leave --aleatoric out.")
+    if aleatoric and kind in ("multitask", "instances"):
+        raise DubitoError(f"A model for {kind} has no head for its noise; leave --aleatoric out.")
     model = choices.create(
-        choices.usual_architecture(examples.task, working, architecture, encoder is not None),
+        choices.usual_architecture(kind, working, architecture, encoder is not None),
         (1 if is_depth else classes) * (2 if aleatoric else 1),
         pretrained and not start_from,
         seed,
@@ -112,6 +120,7 @@ def train(
         detail=detail,
         dropout=dropout,
         heads=[_HEADS[name] for name in examples.parts] if isinstance(examples, JoinedSplit) else None,
+        **settings,
     )
     if is_depth and labelled:
         choices.start_at_typical_depth(model, labelled)
@@ -122,6 +131,8 @@ def train(
     given |= {"crop": crop and parse_size(crop), "precision": precision, "noise": "laplace" if is_depth else None}
     given |= {"outputs": ("mean_log_var" if is_depth else "logits_log_var") if aleatoric else None}
     given |= {"class_names": labelled and labelled.class_names, "palette": labelled and labelled.palette}
+    if of_objects and labelled:
+        given["category_ids"] = labelled.category_ids
     with progress_bar("Training") as advance:
 
         def on_step(step: "Step") -> None:
@@ -133,7 +144,7 @@ def train(
         predictor = run(
             model,
             choices.WithRendered(labelled, rendered, working) if rendered and labelled else examples,
-            examples.task,
+            kind,
             val=val,
             out=out,
             preset=preset,
@@ -167,8 +178,6 @@ def _opened(
     )
     split, val_split = split or usual_train, val_split or usual_val
     whole = opened(split)
-    if whole.task == "instances":
-        raise DubitoError(f"{data} holds instances alone; add masks/ or depth/, and use --task multitask.")
     if val_split not in (None, "none", split):
         return whole, opened(val_split)
     if val_split == "none" or len(whole) < _FEWEST_TO_HOLD_BACK:
@@ -181,8 +190,5 @@ def _opened(
 
 def _checked_classes(*splits: "Split | JoinedSplit | None") -> int:
     """Reads every file, so that a bad one is named before any long work."""
-    counts = [2]
-    for split in filter(None, splits):
-        for part in getattr(split, "parts", {"": split}).values():
-            counts += [part.check(2**16 if part.task == "instances" else None) * (part.task != "instances")]
-    return max(counts)
+    parts = (part for split in filter(None, splits) for part in getattr(split, "parts", {"": split}).values())
+    return max(part.check() for part in parts)

@@ -1,5 +1,8 @@
 """The exceptions that users are meant to read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class DubitoError(ValueError):
     """Bad input. The message is one line: what was found, what was expected and what to try."""
@@ -11,6 +14,15 @@ class ModelError(DubitoError, RuntimeError):
 
 class DivergedError(DubitoError):
     """Training or sampling blew up. What it was working on is as it was before the step that failed."""
+
+
+@contextmanager
+def needs(package: str, purpose: str) -> Iterator[None]:
+    """Around the import of a package that only some users install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise DubitoError(f"{purpose} needs a package that is missing; run: pip install {package}") from error
 
 
 def first_line(error: BaseException) -> str:

@@ -6,6 +6,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 IGNORE = -1
+OVERLAP = -2
+"""In a map of instance ids, a pixel that belongs to several."""
 
 
 def known(targets: "Tensor") -> "Tensor":

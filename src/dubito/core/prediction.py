@@ -65,6 +65,11 @@ class Prediction:
         names = ("risk", "total", "aleatoric", "epistemic", "novelty")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
+    def image_scores(self) -> dict[str, Tensor]:
+        """(B,) the mean of each of ``scores`` over an image, but for novelty, which has its own."""
+        means = {name: values.reshape(len(values), -1).mean(1) for name, values in self.scores().items()}
+        return means if self.image_novelty is None else means | {"novelty": self.image_novelty}
+
     def with_added(self, **added: Any) -> Self:
         """With fields that nothing else derives from, so that what was already derived is kept."""
         other = copy.copy(self)
@@ -135,11 +140,11 @@ class ClassPrediction(Prediction):
     @property
     def sets(self) -> Tensor:
         """(B, C, *) conformal sets: they hold the predicted class, and the true one at the calibrated coverage."""
-        return (surprise(self.probs) <= _calibrated(self.set_limit)).scatter_(1, self.labels[:, None], True)
+        return (surprise(self.probs) <= calibrated(self.set_limit)).scatter_(1, self.labels[:, None], True)
 
     def covers(self, targets: Tensor) -> Tensor:
         """(B, *) whether ``sets`` holds each target, without making them."""
-        return self.set_scores(targets) <= _calibrated(self.set_limit)
+        return self.set_scores(targets) <= calibrated(self.set_limit)
 
     def set_scores(self, targets: Tensor) -> Tensor:
         """(B, *) the least ``set_limit`` that would take each target in."""
@@ -148,7 +153,7 @@ class ClassPrediction(Prediction):
 
     def mask(self, label: int) -> Tensor:
         """(B, *) conformal mask: on average, it holds the calibrated share of an image's pixels of that class."""
-        return surprise(self.probs[:, label]) <= _calibrated(self.mask_limits[label] if self.mask_limits else None)
+        return surprise(self.probs[:, label]) <= calibrated(self.mask_limits[label] if self.mask_limits else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +172,7 @@ class RegressionPrediction(Prediction):
     @property
     def interval(self) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of conformal intervals, which hold the truth at the calibrated coverage."""
-        reach = _calibrated(self.interval_stds) * self.total.sqrt()
+        reach = calibrated(self.interval_stds) * self.total.sqrt()
         return self.mean - reach, self.mean + reach
 
     def covers(self, targets: Tensor) -> Tensor:
@@ -193,7 +198,7 @@ def resize_maps(maps: Tensor, size: Sequence[int]) -> Tensor:
     return result
 
 
-def _calibrated(limit: float | None) -> float:
+def calibrated(limit: float | None) -> float:
     if limit is None:
         raise DubitoError(
             "There is no conformal guarantee for this yet; calibrate on more independent images or clips."

@@ -94,40 +94,57 @@ class Posterior:
         raise NotImplementedError
 
 
-class Task(Protocol):
-    """What one output means. A frozen dataclass of JSON values that knows nothing of methods."""
+class Task:
+    """What one output means. A frozen dataclass of JSON values that knows nothing of methods.
+
+    One that ``has_likelihood`` also defines all from ``targets`` on, which the methods that learn need.
+    """
 
     name: ClassVar[str]
+    has_likelihood: ClassVar[bool] = True
+
+    def call(self, model: nn.Module, images: Tensor) -> object:
+        return model(images)
 
     def select(self, output: object, images: Tensor) -> Tensor:
         """The tensor of interest in whatever the model returned, with the batch first."""
+        raise NotImplementedError
 
     def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
         """Whether a selected tensor of this shape is a map over images of that shape."""
+        raise NotImplementedError
 
     def decode(self, selected: Maps) -> Maps:
         """What this task's summary adds: logits for classes."""
+        raise NotImplementedError
 
     def summary(self, decoded: Maps, variance: bool) -> Summary:
         """An empty summary for draws like these. ``variance`` asks for it where it is optional."""
-
-    def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
-        """Users' targets for predictions of ``shape``, (B, C, *), in the form that metrics read."""
+        raise NotImplementedError
 
     def each_draw(self, decoded: Maps) -> Tensor:
         """(S, B, C, *) probabilities or means."""
+        raise NotImplementedError
+
+    def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
+        """Users' targets for predictions of ``shape``, (B, C, *), in the form that metrics read."""
+        raise NotImplementedError
 
     def nll(self, selected: Tensor, targets: Tensor) -> Tensor:
         """The loss of (B, K, *) outputs: nats for each target, and 0 where it is missing."""
+        raise NotImplementedError
 
     def curvature_root(self, selected: Tensor, vectors: Tensor) -> Tensor:
         """L times ``vectors`` along axis 1, where L L^T is the Fisher information of each output."""
+        raise NotImplementedError
 
     def with_noise_of(self, selected: Tensor, targets: Tensor) -> "Task":
         """This task with any noise level that its likelihood lacks taken from these errors."""
+        return self
 
     def divergence(self, student: Prediction, teacher: Prediction) -> Tensor:
         """How far apart the two are in all but their epistemic uncertainty, in about nats."""
+        raise NotImplementedError
 
 
 class Lesson(Protocol):

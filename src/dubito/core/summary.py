@@ -60,6 +60,12 @@ class ClassSummary:
         self.probs = like.new_zeros(shape)
         self.squares = like.new_zeros(shape) if variance else None
 
+    @classmethod
+    def of_sums(cls, probs: Tensor, entropy: Tensor, draws: int) -> Self:
+        summary = cls(probs.shape, probs)
+        summary.probs, summary.entropy, summary.count, summary.weight = probs, entropy, draws, draws
+        return summary
+
     @property
     def centre(self) -> Tensor:
         return self.probs
@@ -143,7 +149,7 @@ class ClassSummary:
     def result(self) -> ClassPrediction:
         probs = self.probs / self.weight
         total = torch.zeros_like(self.entropy[:, 0])
-        for part in probs.split(max(1, _SMALL // total.numel()), 1):
+        for part in probs.split(max(1, _SMALL // max(total.numel(), 1)), 1):
             total -= part.clamp(min=torch.finfo(probs.dtype).tiny).log_().mul_(part).sum(1)
         # Rounding alone must not show as disagreement where there was a single draw.
         several = self.count > 1

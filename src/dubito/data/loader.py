@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
+from dubito.core.objects import Objects
 from dubito.data.layouts import Example, Split
+from dubito.data.layouts.split import Record
 
 _BATCH_VALUES = 600_000
 
@@ -57,6 +60,8 @@ def checked_for(split: Split, num_classes: int | None, class_names: Sequence[str
         records = [replace(record, target=ids[record.target]) for record in split.records]  # type: ignore[index]
         in_order = ids == list(range(num_classes))
         split = replace(split, records=records, class_names=split.class_names if in_order else None)
+    if split.task == "detection" and num_classes:
+        split = _with_model_labels(split, num_classes, class_names)
     split.check(num_classes)
     return split
 
@@ -64,6 +69,35 @@ def checked_for(split: Split, num_classes: int | None, class_names: Sequence[str
 def evenly_spaced(split: Split, most: int) -> Split:
     picks = np.linspace(0, len(split) - 1, min(most, len(split))).round().astype(int)
     return split.subset(picks.tolist())
+
+
+def _with_model_labels(split: Split, num_classes: int, class_names: Sequence[str] | None) -> Split:
+    """By name if the model has names, else by category id, else in order, after any class for the background."""
+    names, ids = split.class_names, split.category_ids
+    known = {_plain(name): index for index, name in reversed(list(enumerate(class_names or ())))}
+    if names and known:
+        labels = [known.get(_plain(name), -1) for name in names]
+    elif ids and max(ids) < num_classes:
+        labels = list(ids)
+    elif names and num_classes - len(names) not in (0, 1):
+        raise DubitoError(
+            f"The data has {len(names)} classes and the model {num_classes}; give the model's class names."
+        )
+    else:
+        labels = list(range(num_classes - len(names or range(num_classes)), num_classes))
+    records = [replace(each, target=partial(_relabelled, each, labels, names)) for each in split.records]
+    return replace(split, records=records, class_names=None)
+
+
+def _relabelled(record: Record, labels: Sequence[int], names: Sequence[str] | None, size: tuple[int, int]) -> Objects:
+    assert callable(record.target)
+    objects = record.target(size)
+    if strays := [label for label in objects.labels.tolist() if label >= len(labels) or labels[label] < 0]:
+        raise DubitoError(
+            f"{record.source} has an object of class {names[strays[0]] if names else strays[0]!r}, which the model "
+            "lacks; check that model and labels belong together, or give the model's class names."
+        )
+    return replace(objects, labels=torch.tensor(labels)[objects.labels])
 
 
 def _class_ids(folders: Sequence[str], num_classes: int, class_names: Sequence[str] | None) -> list[int]:
@@ -98,11 +132,12 @@ def _plain(name: str) -> str:
 
 
 def _shapes(images: Tensor, example: Example) -> tuple[object, object]:
-    return images.shape, np.shape(example.target)
+    return images.shape, None if isinstance(example.target, Objects) else np.shape(example.target)
 
 
 def _stacked(held: Sequence[tuple[Tensor, Example]]) -> tuple[Batch, Sequence[Example]]:
     images, examples = zip(*held, strict=True)
-    targets = torch.from_numpy(np.stack([example.target for example in examples]))
+    truths = [example.target for example in examples]
+    targets, objects = (None, truths) if isinstance(truths[0], Objects) else (torch.from_numpy(np.stack(truths)), None)
     sources, clips = [each.source for each in examples], [each.clip for each in examples]
-    return Batch(torch.cat(images), targets, sources, clips, [each.time for each in examples]), examples
+    return Batch(torch.cat(images), targets, sources, clips, [each.time for each in examples], objects), examples

@@ -24,6 +24,7 @@ class Preprocess:
         size: The working (H, W), or None to keep each image's own.
         mean: One value for each channel; a single one means that the model takes grey images.
         crop: For classifiers: keep the aspect ratio and this share of the image about its centre.
+        keep_aspect: For detectors: ``size`` is the length of the shorter side, and the limit of the longer.
     """
 
     size: Sequence[int] | None = None
@@ -31,6 +32,7 @@ class Preprocess:
     std: Sequence[float] = IMAGENET_STD
     crop: float | None = None
     interpolation: str = "bilinear"
+    keep_aspect: bool = False
 
     def __post_init__(self) -> None:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or min(self.std) <= 0:
@@ -73,6 +75,7 @@ class Preprocess:
 
     def describe(self) -> str:
         size = "at their own size" if self.size is None else f"at {self.size[0]}x{self.size[1]}"
+        size = f"of at most {size[3:]} either way up" if self.keep_aspect else size
         mean, std = (", ".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))
         return f"images {size}, mean {mean}, std {std}"
 
@@ -80,6 +83,9 @@ class Preprocess:
         if self.size is None:
             return pixels
         (height, width), source = self.size, pixels.shape[2:]
+        if self.keep_aspect:
+            scale = min(height / min(source), width / max(source))
+            height, width = (max(1, round(length * scale)) for length in source)
         target = (height, width)
         if self.crop:
             scale = max(int(height / self.crop) / source[0], int(width / self.crop) / source[1])

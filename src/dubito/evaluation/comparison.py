@@ -15,13 +15,16 @@ from dubito.core.labels import known
 from dubito.core.prediction import Prediction
 from dubito.core.seeds import generator
 from dubito.evaluation.gallery import Gallery
+from dubito.evaluation.objects import ObjectComparison, compare_objects
 from dubito.evaluation.scorecard import Scorecard
-from dubito.evaluation.walk import Step, predicted
+from dubito.evaluation.walk import Step, predicted, walk
 from dubito.predictor.predictor import Predictor
 from dubito.report import charts
 from dubito.report.overlay import Painter, value_range
 from dubito.report.page import write_page
 from dubito.report.verdict import table_rows, verdict
+from dubito.tasks.objects import ObjectTask
+from dubito.video.smoothing import Smoothing
 
 _DRAWS_STUDY_VALUES = 6_000_000  # of the images on which the number of draws is varied
 
@@ -55,7 +58,7 @@ class Comparison:
             verdict=self.verdict(),
             rows=table_rows(*self._results),
             figures=figures + self._draws_figure(),
-            is_regression="rmse" in self._results[0],
+            kind="values" if "rmse" in self._results[0] else "classes",
             worst=self.worst.worst_first(),
             confidently_wrong=self.confidently_wrong.worst_first(),
         )
@@ -108,9 +111,13 @@ class Comparison:
         return charts.against_draws(by_draws, metrics(self.predictor.plain()))
 
 
-def compare(predictor: Predictor, steps: Iterable[Step], seed: int = 0) -> Comparison:
+def compare(
+    predictor: Predictor, loader: Iterable[Any], seed: int, smooth: str | Smoothing, fps: float | None
+) -> Comparison | ObjectComparison:
+    if isinstance(predictor.task, ObjectTask):
+        return compare_objects(predictor, loader, seed)
     comparison, plain, seen = Comparison(predictor, seed), predictor.plain(), 0
-    for step in steps:
+    for step in walk(predictor, loader, seed, smooth, fps):
         comparison.add(step, seen, plain)
         seen += len(step.targets)
     return comparison

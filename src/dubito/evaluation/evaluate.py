@@ -8,6 +8,7 @@ from typing import Any
 from dubito.evaluation.scorecard import Scorecard
 from dubito.evaluation.walk import walk
 from dubito.predictor.predictor import Predictor
+from dubito.tasks.objects import ObjectTask
 from dubito.video.smoothing import Smoothing
 
 
@@ -28,14 +29,17 @@ def evaluate(
         report: An HTML file to write the verdict to. That also runs the plain model, whose metrics are then
             under ``"plain"``.
     """
-    steps = walk(predictor, loader, seed, smooth, fps)
     if report is not None:
         from dubito.evaluation.comparison import compare
 
-        comparison = compare(predictor, steps, seed)
+        comparison = compare(predictor, loader, seed, smooth, fps)
         comparison.write(Path(report), predictor.describe())
         return comparison.result()
+    if isinstance(predictor.task, ObjectTask):
+        from dubito.evaluation.objects import judge_objects
+
+        return judge_objects(predictor, loader, seed)
     scorecard = Scorecard()
-    for step in steps:
+    for step in walk(predictor, loader, seed, smooth, fps):
         scorecard.add(step)
     return scorecard.result()

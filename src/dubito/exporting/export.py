@@ -17,6 +17,7 @@ from dubito.exporting.pipeline import Pipeline, named_outputs
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.wrap import on_device
 from dubito.runners.trace import Untraceable
+from dubito.tasks.objects import ObjectTask
 
 
 def export(
@@ -41,6 +42,8 @@ def export(
     path = Path(path)
     if path.is_dir() or (path.exists() and not overwrite):
         raise DubitoError(f"{path} already exists; give another file name, or overwrite=True to replace a file.")
+    if isinstance(predictor.task, ObjectTask):
+        raise DubitoError("Matching objects between draws is no fixed graph, so it cannot be exported; use PyTorch.")
     if predictor.dtype != torch.float32:
         raise DubitoError(f"The model's weights are {predictor.dtype}; export needs float32, so call model.float().")
     if not find_spec("onnxscript"):

@@ -1,20 +1,24 @@
 """Architectures that dubito trains, and the bundled weights.
 
-Each keeps the arguments that rebuild it in ``config``, and has a last layer called ``classifier``.
+Each keeps the arguments that rebuild it in ``config``, and has its last layers under the name ``classifier``.
 """
 
 from torch import nn
 
 from dubito.models.classifiers import Classifier, SmallConvNet
+from dubito.models.embeddings import EmbeddingFPN
 from dubito.models.light_fpn import LightFPN
 from dubito.models.multitask import MultiTaskFPN
 from dubito.models.segnet import SegNet, SegNetBasic
 from dubito.models.unet import BayesianUNet
+from dubito.models.yolo import GaussianYOLO
 
 __all__ = [
     "ARCHITECTURES",
     "BayesianUNet",
     "Classifier",
+    "EmbeddingFPN",
+    "GaussianYOLO",
     "LightFPN",
     "MultiTaskFPN",
     "SegNet",
@@ -31,4 +35,6 @@ ARCHITECTURES: dict[str, type[nn.Module]] = {
     "multitask_fpn": MultiTaskFPN,
     "classifier": Classifier,
     "small_cnn": SmallConvNet,
+    "gaussian_yolo": GaussianYOLO,
+    "embedding_fpn": EmbeddingFPN,
 }

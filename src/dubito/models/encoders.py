@@ -7,7 +7,7 @@ import timm
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dubito.core.errors import DubitoError
+from dubito.core.errors import DubitoError, needs
 from dubito.models.timm_names import known_timm_name
 
 _DINO_SETTINGS = ["hidden_size", "num_hidden_layers", "num_attention_heads", "mlp_ratio", "image_size", "patch_size"]
@@ -20,10 +20,8 @@ class Dinov2Features(nn.Module):
 
     def __init__(self, source: str | Mapping[str, Any], pretrained: bool) -> None:
         super().__init__()
-        try:
+        with needs("transformers", "This encoder"):
             from transformers import AutoConfig, Dinov2Config, Dinov2Model
-        except ModuleNotFoundError as error:
-            raise DubitoError("This encoder needs a package that is missing; run: pip install transformers") from error
         given = AutoConfig.from_pretrained(source).to_dict() if isinstance(source, str) else source
         if given.get("model_type", "dinov2") != "dinov2":
             raise DubitoError(f"{source} is no DINOv2 model; for any other encoder, give its timm name.")

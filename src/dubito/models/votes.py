@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dubito.core.errors import DubitoError
+from dubito.core.errors import needs
 
 _MOST_VOTES, _LEAST_VOTES = 1500, 5
 
@@ -24,10 +24,8 @@ def instances_from_votes(offsets: np.ndarray, objects: np.ndarray, reach: float 
         objects: (H, W) truth values, as from the predicted classes that are things.
         reach: Votes this many pixels apart can still join. Each pixel then takes the cluster nearest its vote.
     """
-    try:
+    with needs("scikit-learn", "Clustering votes"):
         from sklearn.cluster import OPTICS
-    except ModuleNotFoundError as error:
-        raise DubitoError("Instances need a package that is missing; run: pip install scikit-learn") from error
     from scipy.spatial import KDTree
 
     objects, instances = np.asarray(objects, bool), np.zeros(objects.shape, np.int64)

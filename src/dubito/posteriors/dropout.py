@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -42,11 +43,13 @@ class Dropout(Posterior):
             names and patterns, each a dropout module to switch on or a module to add dropout before.
         rate: Replaces the rate at every site.
         stratified: Drop each unit in its exact share of the draws, which makes the mean more accurate.
+        within: Names or patterns of modules. Of the model's own dropout, only that inside them is switched on.
     """
 
     where: str | Sequence[str] = "auto"
     rate: float | None = None
     stratified: bool = True
+    within: Sequence[str] | None = None
 
     name: ClassVar[str] = "dropout"
 
@@ -56,6 +59,7 @@ class Dropout(Posterior):
         if isinstance(model, torch.jit.ScriptModule):
             raise DubitoError("Dropout cannot reach inside a TorchScript model; pass the nn.Module it was made from.")
         self._named_modules(model)
+        matching(model, self.within or ())
 
     def placed(self, model: nn.Module, survey: Survey) -> Posterior:
         if self.where in ("auto", "head"):
@@ -96,6 +100,9 @@ class Dropout(Posterior):
         with ExitStack() as stack:
             for module in self._named_modules(model):
                 stack.enter_context(module.register_forward_pre_hook(dropper.before_module, with_kwargs=True))
+            for module in matching(model, self.within or ()).values():
+                stack.enter_context(module.register_forward_pre_hook(partial(dropper.cross, 1)))
+                stack.enter_context(module.register_forward_hook(partial(dropper.cross, -1)))
             stack.enter_context(dropper)
             yield
 
@@ -111,13 +118,17 @@ class _Dropper(TorchFunctionMode):
     def __init__(self, dropout: Dropout, sampling: Sampling) -> None:
         super().__init__()
         self.dropout, self.masker = dropout, Masker(sampling, dropout.stratified)
+        self.depth = 0 if dropout.within else 1
+
+    def cross(self, step: int, *_: object) -> None:
+        self.depth += step
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _FUNCTIONS:
             return func(*args, **kwargs)
         given = dict(zip(("input", "p"), args, strict=False)) | kwargs
-        if self.dropout.where != "own" or not 0 < given["p"] < 1:
+        if self.dropout.where != "own" or not self.depth or not 0 < given["p"] < 1:
             return given["input"]
         return self._drop(given["input"], given["p"], 1 if _FUNCTIONS[func] else None, added=False)
 

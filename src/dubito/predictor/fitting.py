@@ -8,21 +8,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from dubito.calibration import blank_calibration
+from dubito.calibration import Calibration, blank_calibration
 from dubito.calibration.conformal import units_needed
 from dubito.calibration.novelty import Features, check_false_alarm_rate, fit_novelty
+from dubito.calibration.objects import fit_objects
 from dubito.calibration.opinion import OpinionSamples
 from dubito.core.batches import Batch, batches_of, opening_of, repeatable
 from dubito.core.errors import DubitoError
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.protocols import Posterior
 from dubito.core.seeds import borrowed_generators
+from dubito.metrics.matching import Matches, matched
 from dubito.posteriors.dropout import Dropout
 from dubito.predictor.problem import QUICK_VALUES, FitProblem, Report
 from dubito.predictor.request import Request
 from dubito.predictor.samples import sampled_draws
-from dubito.predictor.targets import BinaryMaskCheck, targets_at_working_size
+from dubito.predictor.targets import BinaryMaskCheck, beside_truth, targets_at_working_size
 from dubito.runners.taps import Capture, Tap, choose_taps
+from dubito.tasks.objects import ObjectTask
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
@@ -46,16 +49,18 @@ def fit(
     rest = batches_of(train)
     opening = opening_of(rest, QUICK_VALUES)
     taps = [] if false_alarm_rate is None else feature_taps(predictor, opening[0].images[:2])
-    problem = FitProblem(predictor, train, opening, val, report)
-    posterior = _fitted_posterior(predictor, problem, opening[0].targets is not None, seed)
+    posterior, notes = predictor.posterior, []
+    if predictor.task.has_likelihood:
+        problem = FitProblem(predictor, train, opening, val, report)
+        posterior, notes = _fitted_posterior(predictor, problem, opening[0].targets is not None, seed), problem.notes
     fitted = (
         predictor.variant() if posterior is predictor.posterior else predictor.unfitted().variant(posterior=posterior)
     )
     if predictor.calibration and not fitted.calibration:
-        problem.note("The earlier calibration held for other noise, and is gone; calibrate again.")
+        notes.append("The earlier calibration held for other noise, and is gone; calibrate again.")
     if false_alarm_rate is not None:
         _learn_novelty(fitted, taps, batches_of(train) if learns else chain(opening, rest), val, false_alarm_rate)
-    vars(predictor).update(vars(fitted), notes=problem.notes)
+    vars(predictor).update(vars(fitted), notes=notes)
 
 
 def _learn_novelty(
@@ -91,9 +96,12 @@ def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None
     if coverage is not None and not 0 < coverage < 1:
         raise DubitoError(f"coverage is {coverage}; give a share between 0 and 1, such as 0.9.")
     val, level = repeatable(val), coverage or _DEFAULT_COVERAGE
-    spread = blank_calibration(predictor.task).with_spread(*sampled_draws(predictor, batches_of(val)))
-    tempered = predictor.variant(calibration=spread)
-    calibration, units = spread.completed(_labelled(tempered, batches_of(val)), level)
+    calibration: Calibration
+    if isinstance(predictor.task, ObjectTask):
+        calibration, units = fit_objects(_matched(predictor.unfitted(), batches_of(val)), level)
+    else:
+        spread = blank_calibration(predictor.task).with_spread(*sampled_draws(predictor, batches_of(val)))
+        calibration, units = spread.completed(_labelled(predictor.variant(calibration=spread), batches_of(val)), level)
     if calibration.coverage is None and coverage is not None:
         raise DubitoError(
             f"A coverage of {coverage:g} needs at least {units_needed(coverage)} independent images or clips, and "
@@ -106,10 +114,18 @@ def feature_taps(predictor: "Predictor", images: Tensor) -> list[Tap]:
     """Where to read this model's features."""
     if isinstance(predictor.model, torch.jit.ScriptModule):
         raise DubitoError("Features cannot be read inside a TorchScript model; pass the nn.Module it was made from.")
-    at_head = predictor.unfitted().variant(posterior=Dropout(where="head"), samples=1)
-    at_head(images)
-    (head,) = at_head.placed.where  # type: ignore[attr-defined]
+    head = None  # that of a detector reads proposals or queries, which are no map of the image
+    if not isinstance(predictor.task, ObjectTask):
+        at_head = predictor.unfitted().variant(posterior=Dropout(where="head"), samples=1)
+        at_head(images)
+        (head,) = at_head.placed.where  # type: ignore[attr-defined]
     return choose_taps(predictor.model, head, lambda scout: predictor.plain().run(images, Request(capture=scout)))
+
+
+def _matched(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tuple[Matches, object]]:
+    for batch in batches:
+        for index, (found, truth) in enumerate(beside_truth(predictor(batch.images), batch)):
+            yield matched(found, truth), batch.clips[index] if batch.clips else None
 
 
 def _labelled(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tuple[Prediction, Batch]]:

@@ -10,6 +10,7 @@ from dubito.calibration.classes import ClassCalibration
 from dubito.calibration.density import Density
 from dubito.calibration.network import SmallNetwork
 from dubito.calibration.novelty import Novelty
+from dubito.calibration.objects import ObjectCalibration
 from dubito.calibration.opinion import SecondOpinion
 from dubito.calibration.regression import RegressionCalibration
 from dubito.calibration.risk import RiskModel
@@ -29,6 +30,7 @@ _KINDS: dict[str, type] = {
     "density": Density,
     "network": SmallNetwork,
     "novelty": Novelty,
+    "object_calibration": ObjectCalibration,
     "regression_calibration": RegressionCalibration,
     "risk": RiskModel,
     "second_opinion": SecondOpinion,

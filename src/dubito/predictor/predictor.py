@@ -17,6 +17,7 @@ from dubito.calibration.novelty import Novelty
 from dubito.calibration.opinion import SecondOpinion
 from dubito.core.errors import DubitoError
 from dubito.core.maps import cropped
+from dubito.core.objects import ObjectPrediction
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.protocols import Posterior, Site, Task
 from dubito.data.frames import VideoSource, timed_frames
@@ -73,6 +74,11 @@ class Predictor:
                 raise DubitoError(f"{name} is {value!r}; use {' or '.join(map(repr, allowed))}.")
         posterior.check(model)
         self.model, self.task, self.posterior = model, task, posterior.for_model(model)
+        if self.posterior.learns(model) and not task.has_likelihood:
+            raise DubitoError(
+                f"The method {posterior.name!r} learns from a likelihood, which a model for {task.name} does not have; "
+                "use dropout, a list of models, or a model that was trained with Bayes or concrete layers."
+            )
         self.samples = samples
         self.preprocess, self.class_names, self.palette = preprocess, class_names, palette
         self.precision = precision
@@ -94,7 +100,7 @@ class Predictor:
         variance: bool = False,
         draws: bool = False,
     ) -> Any:
-        """Predict for a batch, as a ``ClassPrediction`` or a ``RegressionPrediction``.
+        """Predict for a batch, as a ``ClassPrediction``, a ``RegressionPrediction`` or an ``ObjectPrediction``.
 
         Args:
             images: The tensor that the model itself takes.
@@ -112,11 +118,8 @@ class Predictor:
         if not prediction.total.sum(dtype=torch.float64).isfinite():
             culprit = "its weights" if images.isfinite().all() else "the input, which holds NaN or infinity too"
             raise DubitoError(f"The model's output holds NaN or infinity; check {culprit}.")
-        if (
-            self.class_names
-            and isinstance(prediction, ClassPrediction)
-            and max(len(self.class_names), 2) != prediction.shape[1]
-        ):
+        classes = {ClassPrediction: max(len(self.class_names or ()), 2), ObjectPrediction: len(self.class_names or ())}
+        if self.class_names and classes.get(type(prediction), prediction.shape[1]) != prediction.shape[1]:
             raise DubitoError(
                 f"There are {len(self.class_names)} class names for {prediction.shape[1]} classes; give one for each."
             )

@@ -52,11 +52,11 @@ def summarise(
             stride = 2 if request.coarse and is_small else 1
             maps = maps.resized([math.ceil(length / stride) for length in images_shape[2:]])
         maps = adjust(task.decode(replace(maps, basis=basis)))
-        if summary and maps.shape[1:] != shape:
+        if summary and maps.shape[1:3] != shape:
             raise DubitoError(
-                f"The draws differ in shape, {shape} and {maps.shape[1:]}; give models with the same outputs."
+                f"The draws differ in shape, {shape} and {maps.shape[1:3]}; give models with the same outputs."
             )
-        shape = maps.shape[1:]
+        shape = maps.shape[1:3]
         summary = summary or task.summary(maps, request.variance)
         summary.add(maps)
         request.on_draws(maps)
@@ -65,4 +65,5 @@ def summarise(
         del maps  # so that one group is gone before the next is computed
     assert summary is not None
     prediction = request.conclude(summary, images_shape[2:])
+    prediction = prediction if prediction.map_size else prediction.resized(images_shape[2:])  # boxes, to pixels
     return replace(prediction, stride=stride, draws=torch.cat(kept) if kept else None), map_size

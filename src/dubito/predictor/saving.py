@@ -15,6 +15,7 @@ from dubito.checkpoints.folder import damaged, read_folder, write_folder
 from dubito.checkpoints.weights import load_weights
 from dubito.core.errors import DubitoError
 from dubito.core.modules import copied
+from dubito.core.settings import still_holds
 from dubito.data.preprocess import Preprocess
 from dubito.nn.model_list import ModelList
 from dubito.predictor.learned import PARTS, flattened, rebuilt
@@ -99,14 +100,13 @@ def _still_valid(saved: dict[str, Any], current: dict[str, Any]) -> set[str]:
     """What was learned holds only for the input, output and noise that it was learned with."""
 
     def same(part: str) -> bool:
-        # An option that did not exist at the time of saving has its default.
-        options = saved[part]["options"].items()
-        unchanged = all(
-            current[part]["options"].get(name) == value for name, value in options if name != "ignore_index"
+        parts = (
+            each[part] | {"options": each[part].get("options", {}) | {"ignore_index": None}}
+            for each in (saved, current)
         )
-        return saved[part]["name"] == current[part]["name"] and unchanged
+        return still_holds(*parts)
 
-    same_noise, same_input = same("task") and same("method"), saved["preprocess"] == current["preprocess"]
+    same_noise, same_input = same("task") and same("method"), same("preprocess")
     # Novelty was learned on the features of the first draw, which another method may not give.
     same_features = same_input and (same_noise or not saved.get("posterior"))
     holds = dict.fromkeys(PARTS, same_noise and same_input) | {"posterior": same_noise, "novelty": same_features}

@@ -1,10 +1,13 @@
 """Lining a batch's targets up with its prediction."""
 
+from collections.abc import Iterator
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
+from dubito.core.objects import ObjectPrediction, Objects
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.protocols import Task
 
@@ -48,3 +51,19 @@ def targets_at_working_size(task: Task, batch: Batch, prediction: Prediction) ->
         return targets
     flat = targets.reshape(1, -1, *targets.shape[-2:]).float()
     return F.interpolate(flat, prediction.map_size, mode="nearest-exact").view(prediction.total.shape).to(targets.dtype)
+
+
+def beside_truth(prediction: ObjectPrediction, batch: Batch) -> Iterator[tuple[ObjectPrediction, Objects]]:
+    """Each image's objects at the size of its truth. A map of instance ids stands for objects of the only class."""
+    truths, classes = batch.objects, prediction.shape[1]
+    if truths is None:
+        ids = batch.labels()
+        if ids.ndim != 3 or ids.is_floating_point() or classes > 2:
+            raise DubitoError(
+                f"The targets are a tensor of shape {tuple(ids.shape)}; give each image a dict of boxes and labels, or "
+                "for a model with one class (B, H, W) instance ids."
+            )
+        truths = [Objects.from_ids(each.cpu(), classes - 1) for each in ids]  # of two, the first is the background
+    if len(truths) != prediction.batch_size:
+        raise DubitoError(f"A batch has {prediction.batch_size} images and {len(truths)} targets; give one for each.")
+    return ((prediction[index].resized(truth.size), truth) for index, truth in enumerate(truths))

@@ -40,8 +40,8 @@ def wrap(
     """Give ``model`` uncertainty, without changing it.
 
     Args:
-        task: ``"classification"``, ``"segmentation"`` or ``"regression"``; by default what the model's
-            library says that it is for.
+        task: ``"classification"``, ``"segmentation"``, ``"regression"``, ``"detection"`` or ``"instances"``; by
+            default what the model's library says that it is for.
         method: ``"dropout"``, ``"concrete"``, ``"ensemble"``, ``"bootstrap"``, ``"sgld"``, ``"bbb"``, ``"laplace"``,
             ``"distill"``, ``"auto"`` or ``"none"``. By default dropout, and for a list of models their ensemble.
         samples: The number of draws; by default 30, or all the members of an ensemble.
@@ -59,7 +59,7 @@ def wrap(
     """
     model = on_device(_plain_module(model), device)
     hints, is_list = hints or hints_of(model), isinstance(model, ModelList)
-    method = method or ("ensemble" if is_list else "dropout")
+    method = method or ("ensemble" if is_list else hints.method)
     if is_list and method not in ("ensemble", "none"):
         raise DubitoError(f"A list of models is an ensemble; use method='ensemble', or give {method!r} one model.")
     task_type, method_type = _named("task", task or hints.task, TASKS), _named("method", method, POSTERIORS)
@@ -69,11 +69,14 @@ def wrap(
             f"{', '.join(sorted(unknown))} is no option of task {task_type.name!r} or method {method!r}; "
             f"they take {', '.join(sorted(known))}."
         )
-    if task_type.name != hints.task:
+    if task_type.name != hints.task and {task_type.name, hints.task} != {"detection", "instances"}:
         hints = Hints(preprocess=hints.preprocess and dataclasses.replace(hints.preprocess, crop=None))
-    options = _given(outputs=hints.outputs, ignore_index=hints.ignore_index) | options
+    options = _given(outputs=hints.outputs, ignore_index=hints.ignore_index) | dict(hints.options) | options
+    if method == "dropout" and options.get("where", "auto") == "auto" and "within" not in options:
+        options |= {"where": hints.sites.get(task_type.name, "auto"), "within": hints.sites.get("within")}
     preprocess = dataclasses.replace(
-        hints.preprocess or _usual_preprocess(model), **_given(size=size, mean=mean, std=std)
+        hints.preprocess or _usual_preprocess(model),
+        **_given(size=size, mean=mean, std=std, keep_aspect=None if size is None else False),
     )
     return Predictor(
         model,

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dubito.metrics import ClassMetrics, RegressionMetrics
+from dubito.metrics.objects import ObjectMetrics
 from dubito.report.overlay import Painter
 from dubito.report.page import data_uri
 
@@ -65,6 +66,32 @@ def for_metrics(
             axes.plot(curve.removed, curve.error, label=name)
         axes.plot(curve.removed, plain.sparsification(plain.score_names[0]).error, **_PLAIN)
         axes.plot(curve.removed, curve.oracle, **_IDEAL)
+    return charts
+
+
+def for_objects(ours: ObjectMetrics, plain: ObjectMetrics) -> list[Chart]:
+    charts: list[Chart] = []
+    with chart(
+        charts, "Reliability", "Below the diagonal, the scores are too high.", "score", "share that is right"
+    ) as axes:
+        axes.plot(*ours.reliability()[1:], "o-", label="dubito")
+        axes.plot(*plain.reliability()[1:], marker=".", **_PLAIN)
+        axes.plot([0, 1], [0, 1], **_IDEAL)
+    if not ours.column("spread").any():
+        return charts
+    caption = "Below the diagonal, the intervals of the boxes are too narrow."
+    with chart(charts, "Box intervals", caption, "interval level", "share inside") as axes:
+        axes.plot(ours.boxes.calibration().level, ours.boxes.calibration().coverage, label="dubito")
+        axes.plot([0, 1], [0, 1], **_IDEAL)
+    with chart(
+        charts, "Box spread", "Tenths of the coordinates, by their spread.", "std, pixels", "RMS error, pixels"
+    ) as axes:
+        spread, error = ours.column("spread"), ours.column("error")
+        tenths = np.array_split(spread.argsort(), min(10, len(spread)))
+        axes.plot(
+            [spread[each].mean() for each in tenths], [np.square(error[each]).mean() ** 0.5 for each in tenths], "o-"
+        )
+        axes.axline((0, 0), slope=1, **_IDEAL)
     return charts
 
 

@@ -10,9 +10,12 @@ import numpy as np
 from torch import Tensor
 
 from dubito.core.labels import IGNORE
+from dubito.core.objects import SURE, ObjectPrediction, Objects
 from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from dubito.data.images import to_uint8
+from dubito.objects.proofreading import mask_entropy
 from dubito.report import legend
+from dubito.report.objects import with_objects, with_truth
 
 _PANEL_SIDE = (480, 640)
 _NARROWEST = 320
@@ -35,6 +38,8 @@ class Painter:
 
     def __call__(self, image: np.ndarray, prediction: Prediction) -> np.ndarray:
         picture = _fitted(to_uint8(image))
+        if isinstance(prediction, ObjectPrediction):
+            return np.hstack(self._objects(picture, prediction))
         if not prediction.map_size:
             return _captioned(picture, *self._words(prediction))
         if isinstance(prediction, ClassPrediction):
@@ -70,6 +75,19 @@ class Painter:
         mean, spread = self._values(_grey(picture), prediction)
         error = self._spread(_grey(picture), (prediction.mean[0, 0] - targets[0]).abs().nan_to_num(0), "Absolute error")
         return np.hstack([mean, error, spread])
+
+    def beside_objects(self, image: np.ndarray, prediction: ObjectPrediction, truth: Objects) -> np.ndarray:
+        picture = _fitted(to_uint8(image))
+        return np.hstack([self._objects(picture, prediction)[0], _captioned(with_truth(picture, truth), "The truth")])
+
+    def _objects(self, picture: np.ndarray, prediction: ObjectPrediction) -> list[np.ndarray]:
+        count = f"Objects at {SURE:.0%} or more: {int((prediction.confidence >= SURE).sum())}"
+        drawn = with_objects(picture, prediction, self.name, self.colour)
+        panels = [_captioned(drawn, count, "An ellipse holds 95% of a corner's spread.")]
+        if prediction.mask_patches is not None:
+            doubt = mask_entropy(prediction.resized(picture.shape[:2]))
+            panels.append(_heat(_grey(picture), doubt, "Which instance? (entropy, nats)", 1.4))
+        return panels
 
     def tinted(self, picture: np.ndarray, labels: Tensor) -> np.ndarray:
         colours = np.array([self.colour(label) for label in range(int(labels.max()) + 1)], np.uint8)

@@ -7,10 +7,20 @@ Metrics = Mapping[str, float]
 
 # The least differences that are worth calling better or worse.
 _AUROC_MARGIN, _RATE_MARGIN, _NLL_SHARE, _AUSE_MARGIN = 0.005, 0.003, 0.01, 0.02
-_WELL_CALIBRATED = 0.03
+_AP_MARGIN, _WELL_CALIBRATED = 0.01, 0.03
 _FEW_IMAGES = 30
 
 _ROWS = {
+    "map": ("mAP", ".2%"),
+    "map_50": ("AP at an IoU of 0.5", ".2%"),
+    "pdq": ("PDQ", ".2%"),
+    "pdq_spatial": ("Spatial quality of the matches", ".2%"),
+    "pdq_label": ("Label quality of the matches", ".2%"),
+    "true_positives": ("Right detections at 50% or more", ",.0f"),
+    "false_positives": ("Wrong detections at 50% or more", ",.0f"),
+    "box_coverage_90": ("Box coordinates inside the 90% interval", ".1%"),
+    "box_error_by_spread": ("Box error against spread: rank correlation", ".3f"),
+    "box_error_by_size": ("Box error against size: rank correlation", ".3f"),
     "accuracy": ("Accuracy", ".2%"),
     "class_accuracy": ("Class average", ".2%"),
     "miou": ("mIoU", ".2%"),
@@ -40,7 +50,9 @@ _ROWS = {
 
 def verdict(ours: Metrics, plain: Metrics) -> list[str]:
     """The headline, then its reasons."""
-    findings = _regression_findings(ours, plain) if "rmse" in ours else _class_findings(ours, plain)
+    findings = (_regression_findings if "rmse" in ours else _object_findings if "pdq" in ours else _class_findings)(
+        ours, plain
+    )
     gains = {gain for gain, _ in findings}
     if 1 not in gains:
         headline = "Uncertainty did not help here" + (": the plain model did better." if -1 in gains else ".")
@@ -117,6 +129,32 @@ def _regression_findings(ours: Metrics, plain: Metrics) -> list[tuple[int, str]]
         (coverage, f"The 90% intervals hold {ours['coverage_90']:.1%} of the targets.{advice}"),
         (error, f"RMSE is {ours['rmse']:.4g}, against {plain['rmse']:.4g} for the plain model."),
     ]
+
+
+def _object_findings(ours: Metrics, plain: Metrics) -> list[tuple[int, str]]:
+    quality, precision = (_gain(ours[key] - plain[key], _AP_MARGIN) for key in ("pdq", "map"))
+    hybrid, score = ours["auroc_hybrid"], plain["auroc_confidence"]
+    spread, size = ours["box_error_by_spread"], ours["box_error_by_size"]
+    separation, tracking = _gain(hybrid - score, _AUROC_MARGIN), _gain(spread - size, _AUSE_MARGIN)
+    findings = [
+        (quality, f"PDQ is {ours['pdq']:.1%}, against {plain['pdq']:.1%} for the plain detector."),
+        (precision, f"mAP is {ours['map']:.1%}, against {plain['map']:.1%}."),
+        (
+            _gain(plain["ece"] - ours["ece"], _AP_MARGIN),
+            f"The scores are off by {ours['ece']:.1%} on average, against {plain['ece']:.1%}.",
+        ),
+        (
+            separation,
+            f"The hybrid score tells right from wrong detections {_than(separation)} the plain score "
+            f"(AUROC {hybrid:.3f} against {score:.3f}).",
+        ),
+        (
+            max(tracking, 0),
+            f"A box's spread follows its error {_than(tracking)} its size does (rank correlation {spread:.2f} against "
+            f"{size:.2f}), and its 90% intervals hold {ours['box_coverage_90']:.0%} of the true coordinates.",
+        ),
+    ]
+    return [(gain, text) for gain, text in findings if "nan" not in text]
 
 
 def _has_variance(metrics: Metrics) -> bool:

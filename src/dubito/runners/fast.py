@@ -143,7 +143,10 @@ def _agrees_with_plain_loop(forward: Forward) -> bool:
     forward = replace(forward, samples=max(2, forward.samples), captures=())
     first, tape = _record(forward, Recorder())
     found = (_play_or_rerun(tape, forward, 1) if tape else first).whole()[0]
-    return agrees(found, forward(1 if tape else 0), forward.bfloat16)
+    expected = forward(1 if tape else 0)
+    # Rounding can swap a detector's candidates that score nearly alike, so a table may agree in any order.
+    in_any_order = found.ndim == 3 and agrees(found.sort().values, expected.sort().values, forward.bfloat16)
+    return in_any_order or agrees(found, expected, forward.bfloat16)
 
 
 def agrees(found: Tensor, expected: Tensor, bfloat16: bool = False) -> bool:

@@ -101,7 +101,7 @@ class Forward:
             images = self.images.clone()  # some models normalise their input in place
             watcher.saw_input(images)
             with watcher.watching(), self._active(inject):
-                output = self.task.select(_call(self.model, images), images)
+                output = self.task.select(_call(self.task, self.model, images), images)
             watcher.saw_output(output, used_generator())
         if self.posterior.stochastic and not met:
             raise NoNoise("The model met no noise on this input; choose other sites with where=.")
@@ -111,7 +111,7 @@ class Forward:
         """The output with these values in place of the noise. Gradients flow to them, never to the model."""
         constants = {name: each.detach() for name, each in self.model.named_parameters()}
         with self.lock(), _evaluating(self.model), swapped(self.model, constants), self._active(value_of):
-            return self.task.select(_call(self.model, self.images.clone()), self.images)
+            return self.task.select(_call(self.task, self.model, self.images.clone()), self.images)
 
     def _active(self, inject: Callable[[Noise], Tensor]) -> AbstractContextManager[object]:
         samples = self.turn.cycle if self.turn else self.samples
@@ -125,9 +125,9 @@ class Forward:
         return torch.autocast(self.images.device.type, torch.bfloat16, enabled=self.bfloat16)
 
 
-def _call(model: nn.Module, images: Tensor) -> object:
+def _call(task: Task, model: nn.Module, images: Tensor) -> object:
     try:
-        return model(images)
+        return task.call(model, images)
     except DubitoError:
         raise
     except Exception as error:

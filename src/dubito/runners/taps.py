@@ -82,14 +82,19 @@ class _Scout(Capture):
         self.sightings.append(_Sighting(key, value.shape, float(value.sum())))
 
 
-def choose_taps(model: nn.Module, head: str, run: Callable[[Capture], object]) -> list[Tap]:
-    """The features that the layer ``head`` reads, then the encoder's two coarsest maps if it has any.
+def choose_taps(model: nn.Module, head: str | None, run: Callable[[Capture], object]) -> list[Tap]:
+    """The features that the layer ``head`` reads, if one is named, then the encoder's two coarsest maps.
 
     ``run`` makes one pass without noise, in which dropout changes nothing: the earliest sighting of the head's
     input is therefore ahead of any dropout.
     """
     run(scout := _Scout())
     seen = scout.sightings
+    if head is None:
+        images = torch.Size([seen[0].shape[0], 0, *scout.input_size])
+        if levels := _encoder_levels(seen, images):
+            return [Tap(*each.key) for each in levels[:-3:-1]]
+        raise DubitoError("The model has no feature maps to read; novelty and ranking need a convolutional encoder.")
     read = next((each for each in reversed(seen) if each.key[:2] == (head, False)), None)
     if read is None:
         raise DubitoError(f"Cannot read the features that go into {head!r}; call that layer with a plain tensor.")

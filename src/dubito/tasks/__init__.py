@@ -2,10 +2,9 @@
 
 from dubito.core.protocols import Task
 from dubito.tasks.classes import Classification, Segmentation
+from dubito.tasks.objects import Detection, Instances
 from dubito.tasks.regression import Regression
 
 TASKS: dict[str, type[Task]] = {
-    Classification.name: Classification,
-    Segmentation.name: Segmentation,
-    Regression.name: Regression,
+    each.name: each for each in (Classification, Segmentation, Regression, Detection, Instances)
 }

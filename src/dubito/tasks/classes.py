@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from dubito.core.gaussian_logits import GaussianLogits
 from dubito.core.labels import IGNORE
 from dubito.core.maps import Maps
 from dubito.core.prediction import ClassPrediction, Prediction
+from dubito.core.protocols import Task
 from dubito.core.summary import ClassSummary
 from dubito.nn.losses import bounded, class_nll, noisy_logit_nll
 from dubito.tasks.outputs import pick_tensor
@@ -23,7 +24,7 @@ USUAL_VOID = 255
 
 
 @dataclass(frozen=True)
-class ClassTask:
+class ClassTask(Task):
     """A single channel is the second of two classes, under a sigmoid.
 
     Attributes:
@@ -95,9 +96,6 @@ class ClassTask:
             return back(torch.cat([-vectors, vectors], 1) * probs.prod(1, keepdim=True).sqrt())[0]
         scaled = probs.sqrt() * vectors[:, : probs.shape[1]]
         return back(scaled - probs * scaled.sum(1, keepdim=True))[0]
-
-    def with_noise_of(self, selected: Tensor, targets: Tensor) -> Any:
-        return self
 
     def divergence(self, student: Prediction, teacher: Prediction) -> Tensor:
         assert isinstance(student, ClassPrediction) and isinstance(teacher, ClassPrediction)

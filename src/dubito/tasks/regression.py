@@ -11,27 +11,28 @@ from dubito.core.errors import DubitoError
 from dubito.core.maps import Maps, has_aspect
 from dubito.core.noise_shapes import NOISE_SHAPES
 from dubito.core.prediction import Prediction, RegressionPrediction
+from dubito.core.protocols import Task
 from dubito.core.summary import RegressionSummary
 from dubito.nn.losses import bounded, regression_nll
 from dubito.tasks.outputs import named_tensors, pick_tensor
 
 
 @dataclass(frozen=True)
-class Regression:
+class Regression(Task):
     """Results are (B, C) for vectors and (B, C, H, W) for maps; a model's (B,) or (B, H, W) has C = 1.
 
     Attributes:
         outputs: ``"mean"``, or ``"mean_log_var"`` for a model that also predicts its noise: a pair of
             tensors, or one tensor with the means in the first half of its channels.
         output_key: The key or position of the output, where the model returns several.
-        noise: ``"gaussian"``, or ``"laplace"`` for a model that was trained for absolute error.
+        noise: ``"gaussian"``, the default, or ``"laplace"`` for a model that was trained for absolute error.
         noise_variance: For the likelihood in ``fit``, where the model predicts none: one value, or one for each
             output. By default it is the model's mean squared error.
     """
 
     outputs: str = "mean"
     output_key: str | int | None = None
-    noise: str = "gaussian"
+    noise: str | None = None
     noise_variance: float | Sequence[float] | None = None
 
     name: ClassVar[str] = "regression"
@@ -39,10 +40,14 @@ class Regression:
     def __post_init__(self) -> None:
         if self.outputs not in ("mean", "mean_log_var"):
             raise DubitoError(f"outputs is {self.outputs!r}; for regression, use 'mean' or 'mean_log_var'.")
-        if self.noise not in NOISE_SHAPES:
+        if self.noise_shape not in NOISE_SHAPES:
             raise DubitoError(f"noise is {self.noise!r}; use {' or '.join(map(repr, NOISE_SHAPES))}.")
         if self.noise_variance is not None and not (torch.tensor(self.noise_variance) > 0).all():
             raise DubitoError(f"noise_variance is {self.noise_variance}; give values above 0.")
+
+    @property
+    def noise_shape(self) -> str:
+        return self.noise or "gaussian"
 
     def select(self, output: object, images: Tensor) -> Tensor:
         if self.outputs == "mean":
@@ -73,7 +78,7 @@ class Regression:
 
     def summary(self, decoded: Maps, variance: bool) -> RegressionSummary:
         shape = (decoded.shape[1], self._channels(decoded), *decoded.shape[3:])
-        return RegressionSummary(shape, decoded.like(), self.noise)
+        return RegressionSummary(shape, decoded.like(), self.noise_shape)
 
     def each_draw(self, decoded: Maps) -> Tensor:
         return decoded.whole()[:, :, : self._channels(decoded)]
@@ -84,11 +89,11 @@ class Regression:
         return given.unsqueeze(1) if given.ndim == len(shape) - 1 else given
 
     def nll(self, selected: Tensor, targets: Tensor) -> Tensor:
-        return regression_nll(NOISE_SHAPES[self.noise], *self._mean_and_log_var(selected), targets)
+        return regression_nll(NOISE_SHAPES[self.noise_shape], *self._mean_and_log_var(selected), targets)
 
     def curvature_root(self, selected: Tensor, vectors: Tensor) -> Tensor:
         mean, log_var = self._mean_and_log_var(selected)
-        of_mean, of_log_var = NOISE_SHAPES[self.noise].information
+        of_mean, of_log_var = NOISE_SHAPES[self.noise_shape].information
         information = torch.cat([of_mean * (-bounded(log_var)).exp(), torch.full_like(mean, of_log_var)], 1)
         return information[:, : selected.shape[1]].sqrt() * vectors
 

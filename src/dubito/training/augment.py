@@ -7,12 +7,10 @@ import numpy as np
 
 from dubito.core.labels import IGNORE
 from dubito.training.recipe import Recipe
-
-Targets = dict[str, np.ndarray]
-"""``labels`` are a class or (H, W) ids, ``instances`` (H, W) ids, and ``depth`` (H, W) metres."""
+from dubito.training.targets import Targets
 
 _STRETCH = 0.3  # the range of log aspect ratios, as a share of that of the log zoom
-_FOCUS_STRIDE = 4
+_FOCUS_STRIDE, _LEAST_IN_VIEW = 4, 0.25
 
 
 def augment(
@@ -33,7 +31,10 @@ def augment(
     is_whole_image = all(target.ndim == 0 for target in targets.values())
     border = cv2.BORDER_REPLICATE if is_whole_image else cv2.BORDER_CONSTANT
     image = cv2.warpAffine(image, warp, view.tolist(), borderMode=border, borderValue=(0.4, 0.4, 0.4))
-    moved = {name: _moved(target, warp, view.tolist()) for name, target in targets.items()}
+    moved = {
+        name: (_moved_boxes if name == "boxes" else _moved)(target, warp, view.tolist())
+        for name, target in targets.items()
+    }
     if "depth" in moved:
         moved["depth"] /= np.sqrt(zoom.prod())  # what looks larger is nearer
     return _random_light(image, rng), moved
@@ -45,6 +46,14 @@ def _moved(target: np.ndarray, warp: np.ndarray, view: list[int]) -> np.ndarray:
     missing = np.nan if target.dtype.kind == "f" else IGNORE
     moved = cv2.warpAffine(target.astype(np.float32), warp, view, flags=cv2.INTER_NEAREST, borderValue=(missing,))
     return moved.astype(target.dtype)
+
+
+def _moved_boxes(boxes: np.ndarray, warp: np.ndarray, view: list[int]) -> np.ndarray:
+    """Those of which enough stays in view. The warp is between the centres of pixels, and boxes lie on their edges."""
+    corners = np.sort((boxes[:, :4].reshape(-1, 2, 2) - 0.5) * warp.diagonal() + warp[:, 2] + 0.5, 1)
+    seen = corners.clip(0, view)
+    kept = np.diff(seen, axis=1).prod((1, 2)) > _LEAST_IN_VIEW * np.diff(corners, axis=1).prod((1, 2))
+    return np.column_stack([seen.reshape(-1, 4), boxes[:, 4]])[kept].astype(np.float32)
 
 
 def _rare_pixel(labels: np.ndarray | None, rng: np.random.Generator) -> np.ndarray | None:

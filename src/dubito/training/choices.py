@@ -10,14 +10,19 @@ import numpy as np
 import torch
 from torch import nn
 
+from dubito.core.boxes import box_sides, frame_of
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.seeds import borrowed_generators
 from dubito.data.joined import JoinedSplit
 from dubito.data.layouts import Example, Split
+from dubito.data.loader import evenly_spaced
 from dubito.data.render import render_drive
 from dubito.models import ARCHITECTURES
+from dubito.models.yolo import fitted_anchors
+from dubito.posteriors.parts.course import PIXELS_PER_OBSERVATION
 from dubito.predictor.loading import load
 from dubito.training.samples import Item
+from dubito.training.targets import as_objects
 
 DEFAULT_ENCODER = "mobilenetv3_large_100.ra_in1k"
 # Drives below this seed are never trained on, so demos and tests can use them.
@@ -27,8 +32,11 @@ _SUITED = {
     "segmentation": ("light_fpn", "segnet", "segnet_basic", "unet"),
     "regression": ("light_fpn", "segnet", "segnet_basic", "unet"),
     "multitask": ("multitask_fpn",),
+    "detection": ("gaussian_yolo",),
+    "instances": ("embedding_fpn",),
 }
 _MOST_PIXELS, _MOST_CLASSIFIED_PIXELS, _TINY_SIDE = 512 * 512, 224 * 224, 40
+_SMALL_OBJECT = 32
 
 
 def working_size(split: Split | JoinedSplit) -> tuple[int, int]:
@@ -65,6 +73,20 @@ def create(architecture: str, outputs: int, pretrained: bool, seed: int, **setti
             f"Cannot create {architecture} ({first_line(error)}); check the connection, train without pretrained "
             "weights, or try the encoder resnet18."
         ) from error
+
+
+def object_settings(split: Split, task: str, size: tuple[int, int]) -> dict[str, Any]:
+    """What the size of the objects decides."""
+    truths = (as_objects(example.target) for example in evenly_spaced(split, 200))
+    sides = torch.cat(
+        [(box_sides(each.boxes) * frame_of(size) / frame_of(each.size))[~each.crowd, :2] for each in truths]
+    )
+    if not len(sides):
+        raise DubitoError("The training images hold no objects; check the annotations.")
+    if task == "instances":
+        observations = len(split) * math.prod(size) / PIXELS_PER_OBSERVATION
+        return {"unit": max(2.0, float(sides.median()) / 4), "observations": observations}
+    return {"anchors": fitted_anchors(sides), "fine": bool(sides.median() < _SMALL_OBJECT)}
 
 
 @torch.no_grad()

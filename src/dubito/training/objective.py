@@ -46,12 +46,19 @@ class Objective(nn.Module):
         output, losses, counts = self.model(images), {}, {}
         with torch.autocast(images.device.type, enabled=False):
             for head, task in self.tasks.items():
-                losses[head], counts[head] = self._loss(task, task.select(output, images).float(), targets[head])
+                if task.has_likelihood:
+                    losses[head], counts[head] = self._loss(task, task.select(output, images).float(), targets[head])
+                else:
+                    losses[head], counts[head] = self._mean(*self.model.loss(output, targets[head]))  # type: ignore[operator]
         labelled = {head: loss for head, loss in losses.items() if counts[head]}
         if self.learned_weights and labelled:
             return self.learned_weights(labelled)
         weights = self.recipe.task_weights or dict.fromkeys(losses, 1.0)
         return torch.stack([weights[head] * loss for head, loss in losses.items()]).sum()
+
+    def _mean(self, total: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+        total, count = self.processes.summed(torch.stack([total, count.to(total)]))
+        return total / count.detach().clamp(min=1), count
 
     def _loss(self, task: Task, selected: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         is_map = selected.ndim > 3
@@ -66,8 +73,7 @@ class Objective(nn.Module):
             each = (selected - targets.nan_to_num()).abs() * known(targets)  # the task weights stand for its noise
         else:
             each = task.nll(selected, targets)
-        total, count = self.processes.summed(torch.stack([each.sum(), known(targets).sum().to(each)]))
-        loss = total / count.detach().clamp(min=1)
+        loss, count = self._mean(each.sum(), known(targets).sum())
         if self.recipe.overlap and is_map and isinstance(task, ClassTask):
             loss = loss + self.recipe.overlap * overlap_loss(decoded.values[0], targets, self.processes.summed)
         return loss, count

@@ -12,6 +12,8 @@ _TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "classification": {"batch_size": 32, "zoom": (0.85, 1.2), "flip": False},
     "segmentation": {"crop": (256, 288), "zoom": (0.75, 1.55), "focus": 0.5, "overlap": 1.0, "settle": 0.1},
     "regression": {"zoom": (1.0, 1.3)},
+    "detection": {"crop": (384, 384), "zoom": (0.7, 1.4)},
+    "instances": {"crop": (192, 192), "zoom": (0.7, 1.4)},
     "multitask": {"zoom": (0.9, 1.3)},
 }
 _PUBLISHED = {"optimizer": "sgd", "batch_size": 4, "weight_decay": 5e-4, "balance": True, "augment": False}

@@ -2,14 +2,16 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from dubito.core.background import workers
 from dubito.core.batches import Batch
@@ -17,9 +19,9 @@ from dubito.core.errors import DubitoError
 from dubito.core.seeds import generator
 from dubito.data.layouts import Example
 from dubito.data.preprocess import Preprocess
-from dubito.models.votes import centroid_offsets
-from dubito.training.augment import Targets, augment
+from dubito.training.augment import augment
 from dubito.training.recipe import Recipe
+from dubito.training.targets import OBJECT_HEADS, Targets, as_objects, named, resized_targets, target_of
 
 TrainingBatch = tuple[Tensor, dict[str, Tensor]]
 Item = Example | Callable[[np.random.Generator], Example] | tuple[Tensor, Any]
@@ -36,7 +38,7 @@ class Items(Protocol):
 
 
 class Samples:
-    """``heads`` names the outputs of a multi-task model, whose targets are made here; any other has one, ``""``."""
+    """``heads`` names the targets to make: a multi-task model's outputs, one of ``OBJECT_HEADS``, or else ``""``."""
 
     def __init__(self, items: Items, preprocess: Preprocess, recipe: Recipe, heads: Iterable[str]) -> None:
         self.items, self.preprocess, self.recipe, self.heads = items, preprocess, recipe, list(heads)
@@ -75,7 +77,7 @@ class Samples:
     def _sample(self, index: int, recipe: Recipe | None, rng: np.random.Generator) -> TrainingBatch:
         item = None if index in self._cache else self.items[index]
         if isinstance(item, (tuple, list)):
-            return item[0].float(), self._for_heads(_named(item[1]))
+            return item[0].float(), self._for_heads(named(item[1], self.heads))
         pixels, targets = (
             self._cache[index] if item is None else self._at_working_size(item(rng) if callable(item) else item)
         )
@@ -89,16 +91,11 @@ class Samples:
 
     def _at_working_size(self, example: Example) -> tuple[np.ndarray, Targets]:
         image = self.preprocess.scaled(example.image)[0].permute(1, 2, 0).contiguous().numpy()
-        targets = {
-            name: cv2.resize(target, image.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
-            if target.ndim
-            else target
-            for name, target in _named(example.target).items()
-        }
+        targets = resized_targets(named(example.target, self.heads), example.image.shape[:2], image.shape[:2])
         return (image * 255).round().astype(np.uint8) if example.image.dtype == np.uint8 else image, targets
 
     def _for_heads(self, targets: Targets) -> dict[str, Tensor]:
-        tensors = {head: torch.from_numpy(np.array(_target_of(head, targets))) for head in self.heads}
+        tensors = {head: torch.from_numpy(np.array(target_of(head, targets))) for head in self.heads}
         return {head: each if each.is_floating_point() else each.long() for head, each in tensors.items()}
 
 
@@ -115,25 +112,11 @@ class PlainBatches:
             indices = self._indices[start : start + size]
             images, targets = _stacked([self._samples.plain_sample(index) for index in indices])
             clips = records and [records[index].clip for index in indices]
-            yield Batch(images.contiguous(), targets[self._head], [f"Example {index}" for index in indices], clips)
-
-
-def _named(target: Any) -> Targets:
-    if isinstance(target, Mapping):
-        return {name: next(iter(_named(each).values())) for name, each in target.items()}
-    values = np.asarray(target)
-    return {"depth": values.astype(np.float32)} if values.dtype.kind == "f" else {"labels": values.astype(np.int32)}
-
-
-def _target_of(head: str, targets: Targets) -> np.ndarray:
-    source = {"logits": "labels", "offsets": "instances", "inverse_depth": "depth"}.get(
-        head, head or next(iter(targets))
-    )
-    if source not in targets:
-        raise DubitoError(f"The model has the head {head!r}, but an example has no {source!r} among {list(targets)}.")
-    if head == "offsets":
-        return centroid_offsets(targets[source])
-    return 1 / targets[source] if head == "inverse_depth" else targets[source]
+            batch = Batch(images.contiguous(), targets[self._head], [f"Example {index}" for index in indices], clips)
+            if self._head in OBJECT_HEADS.values():
+                items = (self._samples.items[index] for index in indices)
+                batch = replace(batch, objects=[as_objects(item.target) for item in items if isinstance(item, Example)])
+            yield batch
 
 
 def _stacked(samples: list[TrainingBatch]) -> TrainingBatch:
@@ -141,4 +124,5 @@ def _stacked(samples: list[TrainingBatch]) -> TrainingBatch:
     if len({image.shape for image in images}) > 1:
         raise DubitoError("The training images differ in size; give a working size.")
     batch = torch.stack([image.movedim(0, -1) for image in images]).movedim(-1, 1)  # channels-last
-    return batch, {head: torch.stack([each[head] for each in targets]) for head in targets[0]}
+    joined = {"boxes": partial(pad_sequence, batch_first=True, padding_value=math.nan)}
+    return batch, {head: joined.get(head, torch.stack)([each[head] for each in targets]) for head in targets[0]}

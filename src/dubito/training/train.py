@@ -25,6 +25,7 @@ from dubito.training.processes import joined_processes, own_device
 from dubito.training.progress import Progress, can_resume
 from dubito.training.recipe import Recipe, recipe_for
 from dubito.training.samples import Items, Samples
+from dubito.training.targets import OBJECT_HEADS
 
 _JUDGED_VALUES = 100_000_000  # of the images that are read to judge an epoch, or to learn novelty
 
@@ -50,8 +51,8 @@ def train(
 
     Args:
         data: A split, or any sequence of examples; see ``Item``.
-        task: ``"classification"``, ``"segmentation"``, ``"regression"``, or ``"multitask"`` for a model that returns a
-            dict as ``MultiTaskFPN`` does. Its predictor is that of its first head.
+        task: ``"classification"``, ``"segmentation"``, ``"regression"``, ``"detection"``, ``"instances"``, or
+            ``"multitask"`` for a model that returns a dict as ``MultiTaskFPN`` does. Its predictor is its first head's.
         val: Held-out data. The epoch that does best on it is kept, and calibrated on it.
         out: A folder for the predictor and the curves. A run that was stopped there goes on exactly where it was.
         preset: A published recipe, ``"segnet"`` or ``"segnet_basic"``.
@@ -105,8 +106,12 @@ def _channels_last(model: nn.Module) -> nn.Module:
 
 
 def _heads(model: nn.Module, task: str, options: Mapping[str, Any]) -> dict[str, Predictor]:
+    if task in OBJECT_HEADS and not hasattr(model, "loss"):
+        raise DubitoError(
+            f"A model for {task} brings its own loss, as GaussianYOLO does; train any other in your own loop."
+        )
     if task != "multitask":
-        return {"": wrap(model, task, **options)}
+        return {OBJECT_HEADS.get(task, ""): wrap(model, task, **options)}
     if "heads" not in getattr(model, "config", {}):
         raise DubitoError("A multi-task model lists the keys of its output in config['heads']; see MultiTaskFPN.")
     of_values = {name: value for name, value in options.items() if name not in ("class_names", "palette")}
@@ -126,8 +131,12 @@ def _judged(heads: Mapping[str, Predictor], held_out: Samples, most: int) -> tup
         if len(heads) > 1 and not any(known(batch.labels()).any() for batch in batches):
             continue
         result = evaluate(predictor.plain(), batches)
-        key = {"classification": "accuracy", "segmentation": "miou"}.get(predictor.task.name, "rmse")
-        shown = (key,) if key == "rmse" else (key, "nll")
+        key = next(
+            name
+            for name in ("map", "rmse", "miou" if predictor.task.name == "segmentation" else "accuracy")
+            if name in result
+        )
+        shown = (key,) if key in ("rmse", "map") else (key, "nll")
         metrics |= {f"{head}_{name}".lstrip("_"): result[name] for name in shown}
         errors.append(result[key] if key == "rmse" else 1 - result[key])
     return metrics, math.prod(errors)

@@ -10,12 +10,14 @@ from dubito.data.layouts import (
     camvid,
     cityscapes,
     class_folders,
+    coco,
     depth_folders,
     instance_folders,
     mask_folders,
     mnist,
     sunrgbd,
     voc,
+    yolo,
 )
 from dubito.data.layouts.split import Example, Layout, Options, Split
 
@@ -26,6 +28,8 @@ LAYOUTS: tuple[Layout[Any], ...] = (
     cityscapes.LAYOUT,
     voc.LAYOUT,
     camvid.LAYOUT,
+    coco.LAYOUT,
+    yolo.LAYOUT,
     mask_folders.LAYOUT,
     sunrgbd.LAYOUT,
     depth_folders.LAYOUT,
@@ -80,7 +84,11 @@ def split_names(root: Path, task: str | None = None) -> list[str | None]:
 
 def tasks_in(root: Path) -> set[str]:
     """Those for which the data set at `root` has maps as targets."""
-    return {layout.task for layout in LAYOUTS if layout.task != "classification" and layout.find(Path(root))}
+    return {
+        layout.task
+        for layout in LAYOUTS
+        if layout.task not in ("classification", "detection") and layout.find(Path(root))
+    }
 
 
 def _recognise(root: Path, task: str | None) -> tuple[Layout[Any], Any]:
@@ -89,7 +97,7 @@ def _recognise(root: Path, task: str | None) -> tuple[Layout[Any], Any]:
         # Nearly any tree of images would pass for class folders.
         if (other and layout is class_folders.LAYOUT) or not (splits := layout.find(root)):
             continue
-        if task in (None, layout.task):
+        if task in (None, layout.task) or {task, layout.task} == {"detection", "instances"}:
             return layout, splits
         other = other or layout
     if other:

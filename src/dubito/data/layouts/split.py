@@ -11,6 +11,7 @@ import numpy as np
 
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
+from dubito.core.objects import Objects
 from dubito.data.images import read_header, read_image
 from dubito.data.masks import Colour, align, tally
 
@@ -22,7 +23,7 @@ class Example:
     """An image as `read_image` gives it, and its target.
 
     `target` is a class index, (H, W) int64 ids with `IGNORE` where ignored, or (H, W) float32 metres with
-    NaN where missing; or a dict of such, for several tasks.
+    NaN where missing; `Objects`; or a dict for several tasks.
     Frames of one video share a `clip`, and `time` is in seconds.
     """
 
@@ -35,10 +36,13 @@ class Example:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """An example before it is read. `source` is the image's path, unless `pixels` are already at hand."""
+    """An example before it is read. `source` is the image's path, unless `pixels` are already at hand.
+
+    A `target` that is a function gives the objects of an image of that upright (H, W) size.
+    """
 
     source: str
-    target: int | Path
+    target: int | Path | Callable[[tuple[int, int]], Objects]
     clip: str | None = None
     time: float | None = None
     pixels: np.ndarray | None = None
@@ -54,6 +58,7 @@ class Split:
     read_target: Callable[[Path], np.ndarray] | None = field(default=None, repr=False)
     class_names: tuple[str, ...] | None = None
     palette: tuple[Colour, ...] | None = field(default=None, repr=False)
+    category_ids: tuple[int, ...] | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.records)
@@ -81,7 +86,7 @@ class Split:
             seen_in = {label: record for record, labels in zip(self.records, found, strict=True) for label in labels}
         if not seen_in:
             raise DubitoError(
-                f"Every pixel is ignored or missing in {self.records[0].target} and the rest of its split. "
+                f"Every label is ignored or missing for {self.records[0].source} and the rest of its split. "
                 "Check the ignore index, or choose a split that has labels."
             )
         if self.task == "regression":
@@ -95,18 +100,25 @@ class Split:
                 f"{seen_in[highest].target} holds {highest}, which looks like a shade of grey, not a class. "
                 "Number the classes from 0, or give the number of classes."
             )
-        return max(highest + 1, 2)
+        return max(highest + 1, 1 if self.task in ("detection", "instances") else 2)
 
-    def target_of(self, record: Record) -> int | np.ndarray:
+    def target_of(self, record: Record) -> Any:
         header = read_header(Path(record.source)) if record.pixels is None else None
         if isinstance(record.target, int):
             return record.target
-        assert self.read_target is not None and header is not None
+        assert header is not None
+        if callable(record.target):
+            (height, width), _ = header
+            return record.target((height, width))
+        assert self.read_target is not None
         return align(self.read_target(record.target), *header, image=record.source, path=record.target)
 
     def _labels(self, record: Record, limit: float) -> list[int]:
         """The classes in a record. Any known depth counts as class 0."""
-        target = np.ravel(self.target_of(record))
+        target = self.target_of(record)
+        if isinstance(target, Objects) or self.task == "instances":
+            return target.labels.tolist() if isinstance(target, Objects) else [0] * bool(target.any())
+        target = np.ravel(target)
         if self.task == "regression":
             return [0] if np.isfinite(target).any() else []
         if target.max() >= limit:

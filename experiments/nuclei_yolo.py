@@ -1,0 +1,20 @@
+"""Gaussian YOLO against the same head without sigma, on nuclei. Each trains for 600 steps."""
+
+import torch
+
+import dubito
+from dubito.data.loader import SplitLoader
+from dubito.models import GaussianYOLO
+from dubito.training.choices import DEFAULT_ENCODER, object_settings
+from experiments.common import OBJECT_COLUMNS, Table, split_of
+
+if __name__ == "__main__":
+    train, table = split_of("nuclei", "train"), Table("Nuclei test, boxes", OBJECT_COLUMNS)
+    settings = object_settings(train, "detection", (256, 256))
+    for name, gaussian in (("Without sigma", False), ("Gaussian", True)):
+        torch.manual_seed(0)
+        model = GaussianYOLO(DEFAULT_ENCODER, 1, gaussian=gaussian, pretrained=True, **settings)
+        p = dubito.train(model, train, "detection", steps=600, crop=(128, 128), calibrate=False, samples=10)
+        test = list(SplitLoader(split_of("nuclei", "test"), p.prepare))
+        table.add(name, dubito.evaluate(p.plain(), test))
+    table.add("Gaussian, 10 draws", dubito.evaluate(p, test))

@@ -1,0 +1,105 @@
+"""Calibration for objects: the score, the risk, and the spread of the boxes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dubito.calibration.conformal import Misses
+from dubito.calibration.regression import fit_variance
+from dubito.core.boxes import box_sides
+from dubito.core.errors import DubitoError
+from dubito.core.maps import Maps
+from dubito.core.noise_shapes import GAUSSIAN
+from dubito.core.objects import ObjectPrediction
+from dubito.core.prediction import Prediction
+from dubito.metrics.matching import Matches
+
+
+@dataclass(frozen=True)
+class ObjectCalibration:
+    """A detection is right if it finds an object of its class at an IoU of 0.5.
+
+    Attributes:
+        score_weights: Of a logistic regression on 1 and the score's log odds, which keeps the order of detections.
+        risk_weights: The same with the spatial and count scores too.
+        box_scale: On the covariance. Each variance also gains ``box_noise`` times the square of the box's side.
+    """
+
+    score_weights: Sequence[float]
+    risk_weights: Sequence[float]
+    box_scale: float
+    box_noise: float
+    coverage: float | None = None
+    interval_stds: float | None = None
+
+    def before(self, decoded: Maps) -> Maps:
+        return decoded
+
+    def after(self, prediction: Prediction) -> ObjectPrediction:
+        assert isinstance(prediction, ObjectPrediction)
+        clues, old = _clues(prediction), prediction.confidence[:, None]
+        new = (clues[:, :2] @ clues.new_tensor(self.score_weights)).sigmoid()[:, None]
+        # The other classes shrink with the best, or with the room that it leaves.
+        others = prediction.probs * torch.minimum(new / old, (1 - new) / (1 - old).clamp(min=1e-6))
+        noise = torch.diag_embed(self.box_noise * box_sides(prediction.boxes).square())
+        return replace(
+            prediction,
+            probs=others.scatter(1, prediction.labels[:, None], new),
+            risk=(-clues @ clues.new_tensor(self.risk_weights)).sigmoid(),
+            box_covariance=self.box_scale * prediction.box_covariance + noise,
+            interval_stds=self.interval_stds,
+        )
+
+    def describe(self) -> str:
+        return f"risk, box variance times {self.box_scale:.3g}, plus ({self.box_noise**0.5:.1%} of a side)^2"
+
+
+def fit_objects(results: Iterable[tuple[Matches, object]], coverage: float) -> tuple[ObjectCalibration, int]:
+    """From each image's matches and its clip. With the number of independent units that the intervals rest on."""
+    images = [(replace(each, found=replace(each.found, mask_patches=None)), clip) for each, clip in results]
+    rights = [each.found.only(each.is_right) for each, _ in images]
+    if not sum(len(each.boxes) for each in rights):
+        raise DubitoError(
+            "No detection matches an object; check that the labels have the model's classes, or give more."
+        )
+    clues, is_right = (
+        torch.cat([_clues(each.found) for each, _ in images]),
+        torch.cat([each.is_right for each, _ in images]),
+    )
+    sides = torch.cat([box_sides(each.boxes) for each in rights]).flatten()
+    errors = torch.cat([each.errors for each, _ in images]).flatten() / sides
+    spreads = torch.cat([each.box_std for each in rights]).flatten() / sides
+    intercept, slope = _logistic(clues[:, :2], is_right)
+    calibration = ObjectCalibration(
+        [intercept, max(slope, 0.01)],
+        _logistic(clues, is_right),
+        *fit_variance(errors.square(), spreads.square(), False, GAUSSIAN),
+    )
+    misses = Misses()
+    for right, (matches, clip) in zip(rights, images, strict=True):
+        if len(right.boxes):
+            stds = (matches.errors.abs() / calibration.after(right).box_std.clamp(min=1e-12)).reshape(1, -1)
+            misses.add(stds.log(), torch.zeros_like(stds, dtype=torch.long), [clip])
+    if (limit := misses.limits(coverage)[0]) is not None:
+        calibration = replace(calibration, coverage=coverage, interval_stds=math.exp(min(limit, 80)))
+    return calibration, misses.units()[0]
+
+
+def _clues(found: ObjectPrediction) -> Tensor:
+    doubt = (1.01 - found.spatial).log() - math.log(0.01)
+    return torch.stack([torch.ones_like(doubt), found.confidence.logit(1e-6), doubt, 1 - found.count], 1)
+
+
+def _logistic(clues: Tensor, is_right: Tensor) -> list[float]:
+    """Under a standard normal prior around leaving the score as it is."""
+    clues, start = clues.double(), F.one_hot(torch.tensor(1), clues.shape[1]).double()
+    weights = start
+    for _ in range(200):
+        # This bound on the curvature makes every step go downhill.
+        gradient = clues.T @ ((clues @ weights).sigmoid() - is_right.double()) + weights - start
+        weights = weights - torch.linalg.solve(clues.T @ clues / 4 + torch.eye(len(start)), gradient)
+    return weights.tolist()

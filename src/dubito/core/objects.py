@@ -1,0 +1,154 @@
+"""Objects: the true ones of an image, and those that a predictor finds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dubito.core.boxes import box_sides, frame_of, moved_patches, tight_boxes
+from dubito.core.errors import DubitoError
+from dubito.core.prediction import Prediction, calibrated
+
+SURE = 0.5
+"""The confidence from which an object is drawn, counted in PDQ and given a place in an instance map."""
+
+
+@dataclass(frozen=True)
+class Objects:
+    """The truth about one image of (H, W) ``size``.
+
+    Attributes:
+        boxes: (N, 4) x1, y1, x2, y2 in pixels.
+        masks: (N, H, W) truth values, if there are any.
+        crowd: (N,) whether each is a region of many objects, in which nothing counts as right or wrong.
+    """
+
+    size: tuple[int, int]
+    boxes: Tensor
+    labels: Tensor
+    crowd: Tensor
+    masks: Tensor | None = None
+
+    @classmethod
+    def from_ids(cls, instances: Tensor, label: int = 0) -> Self:
+        """From an (H, W) map in which 0 is background and each other id one object."""
+        ids = instances.unique()
+        masks = instances == ids[ids > 0, None, None]
+        labels = torch.full([len(masks)], label)
+        return cls((instances.shape[0], instances.shape[1]), tight_boxes(masks), labels, labels < 0, masks)
+
+    @classmethod
+    def from_dict(cls, target: Mapping[str, Any], size: Sequence[int]) -> Self:
+        """As torchvision's detectors take it: ``boxes``, ``labels``, and maybe ``masks`` and ``iscrowd``."""
+        boxes, labels = (
+            torch.as_tensor(target["boxes"]).float().reshape(-1, 4),
+            torch.as_tensor(target.get("labels", ())),
+        )
+        if labels.shape != boxes.shape[:1] or not (box_sides(boxes) >= 0).all():
+            raise DubitoError(
+                f"A target has {len(boxes)} boxes and {labels.numel()} labels; give a label for each box, and boxes "
+                "as x1, y1, x2, y2 in pixels."
+            )
+        crowd = torch.as_tensor(target.get("iscrowd", [0] * len(boxes))).bool().cpu()
+        masks = torch.as_tensor(target["masks"]).bool().cpu() if "masks" in target else None
+        return cls((size[0], size[1]), boxes.cpu(), labels.long().cpu(), crowd, masks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectPrediction(Prediction):
+    """The N objects of a whole batch, image by image and the surest first. ``out[i]`` has those of one image.
+
+    The three uncertainties are (N,) entropies over the classes and "no object", which is what a draw says of an
+    object that it misses.
+
+    Attributes:
+        images: (N,) the image of each.
+        boxes: (N, 4) x1, y1, x2, y2 in pixels of an image of ``image_size``.
+        box_covariance: (N, 4, 4) between the draws, plus any that the model predicts.
+        probs: (N, C) means over all draws. What they lack of 1 is the chance of no object.
+        semantic: (N,) the top class's mean probability in the draws that found it.
+        spatial: (N,) the mean IoU of those draws with their mean box, or their mean mask.
+        count: (N,) the share of the draws that found it.
+        mask_patches: (N, G, G) mean masks over those draws, stretched over (N, 4) ``mask_windows``.
+        interval_stds: Half the width of ``box_interval``, in standard deviations.
+    """
+
+    batch_size: int
+    image_size: tuple[int, int] = (1, 1)
+    images: Tensor
+    boxes: Tensor
+    box_covariance: Tensor
+    probs: Tensor
+    semantic: Tensor
+    spatial: Tensor
+    count: Tensor
+    mask_patches: Tensor | None = None
+    mask_windows: Tensor | None = None
+    interval_stds: float | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([self.batch_size, self.probs.shape[1]])
+
+    @property
+    def labels(self) -> Tensor:
+        return self.probs.argmax(1)
+
+    @property
+    def confidence(self) -> Tensor:
+        """(N,) the score: the probability of an object of that class."""
+        return self.probs.amax(1)
+
+    @property
+    def hybrid(self) -> Tensor:
+        """(N,) the product of the three certainties (Morrison et al., 2019)."""
+        return self.semantic * self.spatial * self.count
+
+    @property
+    def box_std(self) -> Tensor:
+        """(N, 4) in pixels."""
+        return self.box_covariance.diagonal(dim1=1, dim2=2).clamp(min=0).sqrt()
+
+    @property
+    def box_interval(self) -> tuple[Tensor, Tensor]:
+        """(N, 4) ends that hold each coordinate of a rightly found object at the calibrated coverage."""
+        reach = calibrated(self.interval_stds) * self.box_std
+        return self.boxes - reach, self.boxes + reach
+
+    @property
+    def masks(self) -> Tensor:
+        """(N, H, W) probabilities, made when they are asked for."""
+        if self.mask_patches is None or self.mask_windows is None:
+            raise DubitoError("There are no masks; they need task 'instances' and a model that gives them.")
+        whole = (frame_of(self.image_size) * torch.tensor([0, 0, 1, 1])).expand(len(self.boxes), 4)
+        return moved_patches(self.mask_patches, self.mask_windows, whole, self.image_size).clamp_(0, 1)
+
+    def image_scores(self) -> dict[str, Tensor]:
+        counts = self.images.bincount(minlength=self.batch_size).clamp(min=1)
+        means = {
+            name: values.new_zeros(self.batch_size).index_add_(0, self.images, values) / counts
+            for name, values in self.scores().items()
+        }
+        return means if self.image_novelty is None else means | {"novelty": self.image_novelty}
+
+    def only(self, kept: Tensor | slice) -> Self:
+        """The objects that these indices or truth values pick."""
+        return self.map(lambda values: values[kept])
+
+    def __getitem__(self, image: int) -> Self:
+        image = range(self.batch_size)[image]
+        one = self.only(self.images == image)
+        novelty = None if self.image_novelty is None else self.image_novelty[image : image + 1]
+        return replace(one, batch_size=1, images=one.images * 0, image_novelty=novelty)
+
+    def resized(self, size: Sequence[int]) -> Self:
+        scale = (frame_of(size) / frame_of(self.image_size)).to(self.boxes)
+        return replace(
+            self,
+            image_size=(size[0], size[1]),
+            boxes=self.boxes * scale,
+            box_covariance=self.box_covariance * scale * scale[:, None],
+            mask_windows=None if self.mask_windows is None else self.mask_windows * scale,
+        )

@@ -1,0 +1,5 @@
+"""Markov chains over any state."""
+
+from dubito.mcmc.annealing import Annealed, anneal
+
+__all__ = ["Annealed", "anneal"]

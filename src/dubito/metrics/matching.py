@@ -1,0 +1,58 @@
+"""Which detections are right."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dubito.core.boxes import box_iou, shared_areas
+from dubito.core.errors import DubitoError
+from dubito.core.objects import ObjectPrediction, Objects
+
+_LEAST_IOU = 0.5
+
+
+@dataclass(frozen=True)
+class Matches:
+    """The detections of one image that count, which leaves out wrong ones inside a crowd of their class.
+
+    Attributes:
+        is_right: (N,) whether each found an object of its class that no surer one had, at an IoU of 0.5.
+        errors: (M, 4) for the right ones: the box less the true box.
+    """
+
+    found: ObjectPrediction
+    is_right: Tensor
+    errors: Tensor
+
+
+def matched(found: ObjectPrediction, truth: Objects) -> Matches:
+    """Both must be at the same size. Instances are compared by their masks, if the truth has any."""
+    found = found.map(lambda values: values.cpu())
+    if len(truth.labels) and not 0 <= truth.labels.min() <= truth.labels.max() < found.shape[1]:
+        raise DubitoError(
+            f"The targets hold labels from {truth.labels.min()} to {truth.labels.max()}, but the model's classes are 0 "
+            f"to {found.shape[1] - 1}; check that model and labels belong together."
+        )
+    same_class = found.labels[:, None] == truth.labels
+    overlaps = (_overlaps(found, truth) * (same_class & ~truth.crowd)).numpy()
+    partners = torch.full([len(overlaps)], -1)
+    for index in found.confidence.argsort(descending=True, stable=True).tolist() if overlaps.size else ():
+        if overlaps[index, best := overlaps[index].argmax()] >= _LEAST_IOU:
+            partners[index], overlaps[:, best] = int(best), 0
+    inside = shared_areas(found.boxes[:, None], truth.boxes) / shared_areas(found.boxes, found.boxes)[:, None]
+    is_right = partners >= 0
+    counts = is_right | ~((inside >= _LEAST_IOU) & same_class & truth.crowd).any(1)
+    return Matches(found.only(counts), is_right[counts], found.boxes[is_right] - truth.boxes[partners[is_right]])
+
+
+def _overlaps(found: ObjectPrediction, truth: Objects) -> Tensor:
+    overlaps = box_iou(found.boxes[:, None], truth.boxes)
+    if found.mask_patches is None or truth.masks is None:
+        return overlaps
+    areas = truth.masks.sum((1, 2))
+    for index in range(len(overlaps)):
+        mask, near = found.only(slice(index, index + 1)).masks[0] >= 0.5, overlaps[index] > 0
+        shared = (truth.masks[near] & mask).sum((1, 2))
+        overlaps[index, near] = shared / (areas[near] + mask.sum() - shared).clamp(min=1)
+    return overlaps

@@ -1,0 +1,81 @@
+"""Every metric for detections and instances, in one pass."""
+
+import warnings
+from collections import defaultdict
+
+import numpy as np
+import torch
+from scipy.stats import spearmanr
+from torch import Tensor
+
+from dubito.core.boxes import box_sides
+from dubito.core.objects import SURE, ObjectPrediction, Objects
+from dubito.metrics.coco import MeanAveragePrecision
+from dubito.metrics.matching import Matches, matched
+from dubito.metrics.pdq import PDQ
+from dubito.metrics.regression import RegressionMetrics
+from dubito.metrics.scores import ScoreHistogram
+
+_BINS = 10
+
+
+class ObjectMetrics:
+    """It keeps a few numbers for each detection, as COCO's mAP must."""
+
+    def __init__(self) -> None:
+        self.pdq, self.precision, self.boxes = PDQ(), MeanAveragePrecision(), RegressionMetrics()
+        self._doubts: dict[str, ScoreHistogram] = defaultdict(ScoreHistogram)
+        self._columns: dict[str, list[Tensor]] = defaultdict(list)
+        self._objects = self._images = 0
+
+    def update(self, found: ObjectPrediction, truth: Objects) -> Matches:
+        """One image, at the size of its truth."""
+        matches = matched(found, truth)
+        self.precision.update(found, truth)
+        self.pdq.update(found.only(found.confidence >= SURE), truth)
+        self._objects, self._images = self._objects + int((~truth.crowd).sum()), self._images + 1
+        counted, right = matches.found, matches.found.only(matches.is_right)
+        doubts = {name: 1 - getattr(counted, name) for name in ("confidence", "hybrid", "spatial")}
+        for name, values in (doubts | ({} if counted.risk is None else {"risk": counted.risk})).items():
+            if len(values):
+                self._doubts[name].update(values.clamp(min=0), (~matches.is_right).long())
+        if len(right.boxes):
+            self.boxes.update(matches.errors, right.box_std.square(), matches.errors * 0, {"total": right.box_std})
+        columns = {"confidence": counted.confidence, "is_right": matches.is_right, "error": matches.errors.abs()}
+        for name, values in (columns | {"spread": right.box_std, "size": box_sides(right.boxes)}).items():
+            self._columns[name].append(values.flatten())
+        return matches
+
+    def column(self, name: str) -> np.ndarray:
+        """``confidence`` and ``is_right`` for each detection; ``error``, ``spread`` and ``size`` for each side."""
+        return torch.cat(self._columns[name]).numpy()
+
+    def reliability(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each bin of confidence that has any: its share of the detections, their mean, and their precision."""
+        bins = np.minimum(self.column("confidence") * _BINS, _BINS - 1).astype(int)
+        counts, confidence, right = (
+            np.bincount(bins, each, _BINS) for each in (None, self.column("confidence"), self.column("is_right"))
+        )
+        used = counts > 0
+        return counts[used] / max(len(bins), 1), confidence[used] / counts[used], right[used] / counts[used]
+
+    def result(self) -> dict[str, float]:
+        sure, is_right = self.column("confidence") >= SURE, self.column("is_right")
+        shares, confidence, precision = self.reliability()
+        result = self.precision.result() | self.pdq.result()
+        result |= {"true_positives": int((sure & is_right).sum()), "false_positives": int((sure & ~is_right).sum())}
+        result |= {
+            "objects": self._objects,
+            "ece": float(shares @ np.abs(confidence - precision)) if len(shares) else np.nan,
+        }
+        result |= {
+            f"auroc_{name}": self._doubts[name].result()["auroc"] for name in {"confidence", "hybrid", *self._doubts}
+        }
+        boxes = self.boxes.result() if is_right.any() else {}
+        result |= {f"box_{name}": boxes.get(name, np.nan) for name in ("mae", "auce", "coverage_90")}
+        with warnings.catch_warnings(action="ignore"):  # a hard box has no spread, and so no correlation
+            result |= {
+                f"box_error_by_{name}": float(spearmanr(self.column(name), self.column("error"))[0])
+                for name in ("spread", "size")
+            }
+        return dict(sorted(result.items())) | {"images": self._images}

@@ -1,0 +1,132 @@
+"""Probability-based detection quality (Hall et al., 2020), with the conventions of its reference code."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.special import ndtr
+
+from dubito.core.boxes import tight_boxes
+from dubito.core.objects import ObjectPrediction, Objects
+
+Window = tuple[slice, slice]
+
+_EPSILON, _CUT, _REACH = 1e-14, 0.0027, 4.0
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(12)
+_QUALITIES = ("pdq_spatial", "pdq_label", "pdq_foreground", "pdq_background")
+
+
+@dataclass
+class PDQ:
+    """Pooled over images. Crowd regions are matched like any object, and then left out with their matches."""
+
+    true: int = 0
+    false: int = 0
+    missed: int = 0
+    sums: np.ndarray = field(default_factory=lambda: np.zeros(1 + len(_QUALITIES)))
+
+    def update(self, found: ObjectPrediction, truth: Objects) -> None:
+        """Every object of one image counts, however weak; both must be at the same size."""
+        foreground, background = _pixel_qualities(found, truth)
+        spatial = foreground * background
+        spatial = np.where(spatial <= 1e-8, 0, np.where(spatial > 1 - 1e-5, 1, spatial))
+        label = found.probs.cpu().double().numpy()[:, truth.labels.numpy()]
+        qualities = np.stack([np.sqrt(spatial * label), spatial, label, foreground, background])
+        rows, columns = linear_sum_assignment(qualities[0], maximize=True)
+        is_match, crowd = qualities[0, rows, columns] > 0, truth.crowd.numpy()
+        counted = is_match & ~crowd[columns]
+        self.sums += qualities[:, rows[counted], columns[counted]].sum(1)
+        self.true += int(counted.sum())
+        self.false += len(label) - int(is_match.sum())
+        self.missed += int((~crowd).sum() - counted.sum())
+
+    def result(self) -> dict[str, float]:
+        """With no objects and no detections, nothing is wrong: PDQ is 1."""
+        total = self.true + self.false + self.missed
+        means = dict(zip(_QUALITIES, (self.sums[1:] / max(self.true, 1)).tolist(), strict=True))
+        return {"pdq": float(self.sums[0] / total) if total else 1.0, **means}
+
+
+def _pixel_qualities(found: ObjectPrediction, truth: Objects) -> tuple[np.ndarray, np.ndarray]:
+    """(detections, objects) of the foreground and the background."""
+    boxes = _as_masks(truth.boxes.numpy(), truth.size)
+    masks = boxes
+    if truth.masks is not None:
+        masks, has_pixels = truth.masks.numpy().copy(), truth.masks.flatten(1).any(1).numpy()
+        masks[~has_pixels] = boxes[~has_pixels]
+        boxes[has_pixels] = _as_masks(tight_boxes(truth.masks[has_pixels]).numpy(), truth.size)
+    free, areas = masks if found.mask_patches is not None else boxes, masks.sum((1, 2)).clip(min=1)
+    losses = np.zeros((2, len(found.boxes), len(masks)))
+    for index, (window, probs) in enumerate(_pixel_probs(found)):
+        hits, spills = (
+            np.log(probs / _EPSILON + 1).ravel(),
+            np.log((1 - probs) + _EPSILON).ravel() * (probs.ravel() > 0),
+        )
+        inside, unpunished = (each[:, window[0], window[1]].reshape(len(each), probs.size) for each in (masks, free))
+        near = unpunished.any(1) | inside.any(1)
+        losses[0, index, near], losses[1, index, near] = inside[near] @ hits, -(unpunished[near] @ spills)
+        losses[1, index] += spills.sum()
+    return np.exp(losses[0] / areas + math.log(_EPSILON)), np.exp(losses[1] / areas)
+
+
+def _as_masks(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Each pixel that a box covers at least half of, along both axes; at least one."""
+    starts = np.minimum(np.round(boxes[:, :2]), np.array(size[::-1]) - 1)
+    ends = np.maximum(np.round(boxes[:, 2:]), starts + 1)
+    across, down = (
+        (starts[:, [n]] <= np.arange(size[1 - n])) & (np.arange(size[1 - n]) < ends[:, [n]]) for n in (0, 1)
+    )
+    return down[:, :, None] & across[:, None, :]
+
+
+def _pixel_probs(found: ObjectPrediction) -> Iterator[tuple[Window, np.ndarray]]:
+    """For each detection, the part of the image where it has any probability, and that probability."""
+    height, width = found.image_size
+    for index, (box, covariance) in enumerate(
+        zip(found.boxes.tolist(), found.box_covariance.cpu().double().numpy(), strict=True)
+    ):
+        reach = _REACH * np.sqrt(covariance.diagonal().clip(min=0)) * [-1, -1, 1, 1] + [-1, -1, 1, 1]
+        extent = np.add(box, reach) if found.mask_windows is None else found.mask_windows[index].cpu().numpy()
+        left, top, right, bottom = np.clip(np.add(np.floor(extent), [0, 0, 1, 1]), 0, [width, height] * 2).astype(int)
+        window, xs, ys = (slice(top, bottom), slice(left, right)), np.arange(left, right), np.arange(top, bottom)
+        if found.mask_patches is not None:
+            probs = found.only(slice(index, index + 1)).masks[0][window].cpu().double().numpy()
+        elif not covariance.any():
+            probs = np.outer(
+                *((np.minimum(at + 1, box[n + 2]) - np.maximum(at, box[n])).clip(0, 1) for n, at in ((1, ys), (0, xs)))
+            )
+        else:
+            # The far corner is the near one of the mirrored image.
+            near = _corner_probs(np.array(box[:2]), covariance[:2, :2], xs + 1, ys + 1)
+            far = _corner_probs(
+                np.array([width - box[2], height - box[3]]), covariance[2:, 2:], width - xs, height - ys
+            )
+            probs = near * far
+        is_hard = found.mask_patches is None and not covariance.any()
+        yield window, probs if is_hard else np.where(probs < _CUT, 0, probs.clip(max=1))
+
+
+def _corner_probs(mean: np.ndarray, covariance: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    """(ys, xs) chances that a Gaussian corner lies from 0 up to each point."""
+    stds = np.sqrt(covariance.diagonal().clip(min=1e-12))
+    # A coordinate with no spread lies just inside its pixel, as it would in a plain box.
+    across, down = ((np.append(0, at) - mean[n] - 1e-4) / stds[n] for n, at in enumerate((xs, ys)))
+    below = bivariate_cdf(across, down, float(np.clip(covariance[0, 1] / stds.prod(), -0.999, 0.999)))
+    probs = below[1:, 1:] - below[:1, 1:] - below[1:, :1] + below[0, 0]
+    return np.where(probs < _CUT, 0, probs)
+
+
+def bivariate_cdf(xs: np.ndarray, ys: np.ndarray, correlation: float) -> np.ndarray:
+    """(ys, xs) for standard normals, by Plackett's integral, which vanishes away from the centre.
+
+    SciPy's takes one point at a time, and a detection has thousands.
+    """
+    result = np.outer(ndtr(ys), ndtr(xs))
+    rows, columns = (np.flatnonzero(np.abs(each) < _REACH + 1) for each in (ys, xs))
+    x, y, limit = xs[None, columns], ys[rows, None], math.asin(correlation)
+    for angle, weight in zip(limit * (_NODES + 1) / 2, _WEIGHTS * limit / (4 * math.pi), strict=True):
+        exponent = (2 * math.sin(angle) * x * y - x**2 - y**2) / (2 * math.cos(angle) ** 2)
+        result[np.ix_(rows, columns)] += weight * np.exp(exponent)
+    return result

@@ -1,0 +1,97 @@
+"""A boundary hierarchy: small regions that merge, weakest boundary first."""
+
+import heapq
+from dataclasses import dataclass
+from itertools import product
+
+import cv2
+import numpy as np
+
+from dubito.core.errors import needs
+
+_CELLS = 400
+# Colour is as sharp inside an object as around it, so boundaries of regions below this share of the image count less.
+_LARGE, _SIZE_POWER = 0.1, 0.5
+
+
+@dataclass(frozen=True)
+class Hierarchy:
+    """A region is a set of cells, written as the bits of an integer.
+
+    Attributes:
+        cells: (H, W) the cell of each pixel.
+        edges: (E, 2) neighbouring cells.
+        levels: (E,) from 0 to 1: the height in the tree at which the two first share a region.
+        nodes: Every region of the tree, each after its ``children``. The cells come first and the whole image last.
+    """
+
+    cells: np.ndarray
+    edges: np.ndarray
+    levels: np.ndarray
+    nodes: list[int]
+    children: dict[int, tuple[int, int]]
+
+
+def colour_boundaries(image: np.ndarray) -> np.ndarray:
+    """(H, W) strengths from an RGB image of bytes: the gradient of Lab colour at three scales."""
+    lab = cv2.cvtColor(image, cv2.COLOR_RGB2LAB).astype(np.float32) * np.array([1, 2, 2], np.float32)
+    strength = np.zeros(image.shape[:2])
+    for scale in (1.0, 2.0, 4.0):
+        gradients = np.gradient(cv2.GaussianBlur(lab, (0, 0), scale), axis=(0, 1))
+        strength += scale * np.sqrt(sum(np.square(each).sum(2) for each in gradients))
+    return strength
+
+
+def _seeds(boundaries: np.ndarray) -> np.ndarray:
+    """The lowest point of each square of a grid. A seed on a boundary would grow a cell along it."""
+    side, seeds = max(2, round((boundaries.size / _CELLS) ** 0.5)), np.zeros(boundaries.shape, int)
+    for number, (top, left) in enumerate(product(*(range(0, length, side) for length in boundaries.shape)), 1):
+        square = np.s_[top : top + side, left : left + side]
+        seeds[square].flat[boundaries[square].argmin()] = number
+    return seeds
+
+
+def build_hierarchy(boundaries: np.ndarray) -> Hierarchy:
+    """Watershed cells of an (H, W) boundary map, merged by the mean strength along what they share."""
+    with needs("scikit-image", "The boundary hierarchy"):
+        from skimage.segmentation import watershed
+    boundaries = boundaries / max(np.quantile(boundaries, 0.99), 1e-12)
+    cells = np.unique(watershed(boundaries, _seeds(boundaries), compactness=1e-4), return_inverse=True)[1].reshape(
+        boundaries.shape
+    )
+    pairs = np.concatenate([np.stack([each[:-1].ravel(), each[1:].ravel()], 1) for each in (cells, cells.T)])
+    strengths = np.concatenate([np.maximum(each[:-1], each[1:]).ravel() for each in (boundaries, boundaries.T)])
+    crossing = pairs[:, 0] != pairs[:, 1]
+    edges, which = np.unique(np.sort(pairs[crossing], 1), axis=0, return_inverse=True)
+    sums, lengths = np.bincount(which.ravel(), strengths[crossing]), np.bincount(which.ravel())
+    nodes, children, levels = [1 << cell for cell in range(cells.max() + 1)], {}, np.zeros(len(edges))
+    shared: dict[int, dict[int, list[int]]] = {node: {} for node in nodes}
+    for index, (first, second) in enumerate(edges.tolist()):
+        shared[1 << first][1 << second] = shared[1 << second][1 << first] = [index]
+    areas, level = dict(zip(nodes, (np.bincount(cells.ravel()) / cells.size).tolist(), strict=True)), 0.0
+
+    def entry(first: int, second: int) -> tuple[float, int, int]:
+        between = shared[first][second]
+        strength = sums[between].sum() / lengths[between].sum()
+        return strength * min(areas[first], areas[second], _LARGE) ** _SIZE_POWER, first, second
+
+    queue = [entry(1 << first, 1 << second) for first, second in edges.tolist()]
+    heapq.heapify(queue)
+    while queue:
+        strength, first, second = heapq.heappop(queue)
+        if first in shared and second in shared:
+            level, both = max(level, strength), first | second
+            levels[shared[first][second]], areas[both] = level, areas[first] + areas[second]
+            nodes.append(both)
+            children[both], around = (first, second), (shared.pop(first), shared.pop(second))
+            shared[both] = {
+                other: around[0].get(other, []) + around[1].get(other, [])
+                for other in around[0] | around[1]
+                if not other & both
+            }
+            for other, between in shared[both].items():
+                shared[other] = {node: each for node, each in shared[other].items() if not node & both} | {
+                    both: between
+                }
+                heapq.heappush(queue, entry(other, both))
+    return Hierarchy(cells, edges, levels / max(levels.max(initial=0), 1e-12), nodes, children)

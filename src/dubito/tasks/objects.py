@@ -1,0 +1,145 @@
+"""Boxes, and instance masks, for each object in an image."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dubito.core.boxes import corners_of, frame_of, moved_patches
+from dubito.core.errors import DubitoError
+from dubito.core.maps import Maps
+from dubito.core.observations import PATCH, Candidates, ObjectSummary
+from dubito.core.protocols import Task
+from dubito.nn.model_list import ModelList
+from dubito.tasks.clustering import CLASSES, clustered
+from dubito.tasks.detectors import exclusive, is_torchvision_detector, stacked, torchvision_candidates
+from dubito.tasks.outputs import named_tensors, pick_tensor
+
+_OUTPUTS = ("logits", "sigmoid_logits", "embeddings")
+
+
+@dataclass(frozen=True)
+class ObjectTask(Task):
+    """It reads torchvision's detectors, and models that return one of these.
+
+    - ``logits`` (B, N, ·) and ``pred_boxes``, as in transformers.
+    - ``boxes`` (B, N, 4) in pixels, ``probs`` (B, N, C), and maybe ``box_stds`` of centre and size.
+    - For each image a dict of ``boxes``, ``scores``, ``labels`` and maybe ``masks``. Give ``classes`` then.
+
+    Attributes:
+        outputs: ``"logits"`` whose last class is "no object", ``"sigmoid_logits"``, or for instances ``"embeddings"``:
+            a map of three class logits (background, foreground, overlap) and then an embedding, for mean shift at
+            ``bandwidth``.
+        min_score: Weaker detections are dropped, in each draw and in the result.
+        nms_iou: In each draw, a detection is dropped if a better one of its class overlaps it by more. 1 keeps all.
+        match_iou: A detection joins an observation of earlier draws if box and mask overlap it by this much.
+        category_ids: What each class is called in ``detections.json``, if not its index.
+    """
+
+    outputs: str = "logits"
+    classes: int | None = None
+    min_score: float = 0.05
+    nms_iou: float = 0.5
+    match_iou: float = 0.5
+    max_objects: int = 1000
+    bandwidth: float = 1.0
+    category_ids: Sequence[int] | None = None
+
+    has_masks: ClassVar[bool]
+    has_likelihood: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.outputs not in _OUTPUTS[: 2 + self.has_masks]:
+            raise DubitoError(
+                f"outputs is {self.outputs!r}; for {self.name}, use {' or '.join(_OUTPUTS[: 2 + self.has_masks])}."
+            )
+        for name in ("min_score", "nms_iou", "match_iou"):
+            if not 0 < getattr(self, name) <= 1:
+                raise DubitoError(f"{name} is {getattr(self, name)}; give a share above 0 and at most 1.")
+
+    def call(self, model: nn.Module, images: Tensor) -> object:
+        model = model[model.chosen] if isinstance(model, ModelList) else model
+        if not is_torchvision_detector(model):
+            return model(images)
+        if self.has_masks and not (hasattr(model, "roi_heads") and model.roi_heads.has_mask()):  # type: ignore[union-attr,operator]
+            raise DubitoError(f"{type(model).__name__} gives no masks; use task 'detection'.")
+        return torchvision_candidates(model, images, self.has_masks)
+
+    def select(self, output: object, images: Tensor) -> Tensor:
+        if self.outputs == "embeddings":
+            wanted = f"embeddings need (B, {CLASSES} + E, H, W)"
+            return pick_tensor(output, None, len(images), lambda t: t.ndim == 4 and t.shape[1] > CLASSES, wanted)
+        candidates = self._candidates(output, frame_of(images.shape[2:]).to(images.device))
+        if self.has_masks and not candidates.masks.shape[-1]:
+            raise DubitoError("The model gives no masks; use task 'detection'.")
+        return candidates.table()
+
+    def _candidates(self, output: Any, frame: Tensor) -> Candidates:
+        if isinstance(output, Candidates):
+            return output
+        if isinstance(output, list) and all(isinstance(each, Mapping) and "scores" in each for each in output):
+            return stacked([self._from_detections(each, frame) for each in output])
+        parts = {name: each.float() for name, each in named_tensors(output).items()}
+        if {"logits", "pred_boxes"} <= parts.keys():
+            logits = parts["logits"]
+            probs = logits.softmax(2)[..., :-1] if self.outputs == "logits" else exclusive(logits.sigmoid())
+            return Candidates.of(corners_of(parts["pred_boxes"]), probs)
+        if {"boxes", "probs"} <= parts.keys():
+            stds = parts["box_stds"] / frame if "box_stds" in parts else None
+            return Candidates.of(parts["boxes"] / frame, exclusive(parts["probs"]), stds)
+        raise DubitoError(
+            f"The model returned a {type(output).__name__} with {list(parts)}, but {self.name} needs logits and "
+            "pred_boxes, boxes and probs, or for each image a dict of boxes, scores and labels."
+        )
+
+    def _from_detections(self, found: Mapping[str, Tensor], frame: Tensor) -> Candidates:
+        if self.classes is None or (found["labels"] >= self.classes).any():
+            raise DubitoError("The model gives labels, not probabilities; give classes=, one above its highest label.")
+        boxes, patches = found["boxes"].float(), None
+        if self.has_masks and "masks" in found:
+            masks = found["masks"].float().flatten(1, -2)
+            whole = (frame * frame.new_tensor([0, 0, 1, 1])).expand(len(boxes), 4)
+            patches = moved_patches(masks, whole, boxes, (PATCH, PATCH)).flatten(1)
+        probs = F.one_hot(found["labels"], self.classes) * found["scores"].float()[:, None]
+        return Candidates.of(boxes / frame, probs, masks=patches)
+
+    def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
+        return False
+
+    def decode(self, selected: Maps) -> Maps:
+        if not selected.values.sum(dtype=torch.float64).isfinite():
+            raise DubitoError("The model's output holds NaN or infinity; check its weights and the input.")
+        if self.outputs != "embeddings":
+            return selected
+        draws = [clustered(maps, self.bandwidth) for maps in selected.whole().flatten(0, 1)]
+        return Maps(stacked(draws).table().unflatten(0, selected.shape[:2]).to(selected.values.device))
+
+    def summary(self, decoded: Maps, variance: bool) -> ObjectSummary:
+        return ObjectSummary(decoded, self.has_masks, self.match_iou, self.min_score, self._detections)
+
+    def _detections(self, candidates: Candidates) -> Tensor:
+        from torchvision.ops import batched_nms
+
+        scores, labels = candidates.probs.max(1)
+        boxes = candidates.boxes.clamp(0, 1)
+        kept = ((scores >= self.min_score) & (boxes[:, 2:] > boxes[:, :2]).all(1)).nonzero()[:, 0]
+        most_overlap = 1.0 if self.outputs == "embeddings" else self.nms_iou
+        return kept[batched_nms(boxes[kept].double(), scores[kept].double(), labels[kept], most_overlap)][
+            : self.max_objects
+        ]
+
+    def each_draw(self, decoded: Maps) -> Tensor:
+        raise DubitoError("Draws of objects differ in number, so they cannot be kept; leave draws=True out.")
+
+
+class Detection(ObjectTask):
+    name: ClassVar[str] = "detection"
+    has_masks: ClassVar[bool] = False
+
+
+class Instances(ObjectTask):
+    name: ClassVar[str] = "instances"
+    has_masks: ClassVar[bool] = True
