@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PAGES = ("python", "calibration", "video", "methods", "training", "objects")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/calibration.md", "docs/video.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_the_first_example_runs(page, tmp_path, monkeypatch, quick_fits):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -60,7 +60,7 @@ def test_a_stopped_run_goes_on_exactly(last, options, tmp_path, monkeypatch):
     assert len(steps) == 9 - last
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
     assert (tmp_path / "cut/curves.csv").read_text() == (tmp_path / "whole/curves.csv").read_text()
-    assert (tmp_path / "cut/curves/miou.png").is_file() and not (tmp_path / "cut/resume").exists()
+    assert (tmp_path / "cut/curves/miou.png").is_file() and not (tmp_path / "cut" / progress.RESUME).exists()
     with pytest.raises(dubito.DubitoError, match="already holds a predictor"):
         dubito.train(net(), squares(12), "segmentation", out=tmp_path / "cut", **options)
 

@@ -157,7 +157,7 @@ def train(
             **{name: value for name, value in given.items() if value is not None},
         )
     if is_first_process():
-        print(predictor.describe(), f"Saved. Try: dubito predict IMAGE --model {out}", sep="\n")
+        print(predictor.describe(), *predictor.notes, f"Saved. Try: dubito predict IMAGE --model {out}", sep="\n")
 
 
 def _opened(

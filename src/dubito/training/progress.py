@@ -17,7 +17,7 @@ from dubito.report.charts import Chart, chart
 from dubito.report.table import write_csv
 from dubito.training.loop import Loop, Step, under
 
-RESUME, CURVES = "resume", "curves.csv"
+RESUME, CURVES, PLOTS = ".dubito-resume", "curves.csv", "curves"
 _SECONDS_BETWEEN_SAVES = 120
 
 
@@ -89,5 +89,5 @@ class Progress:
         for name in list(self.rows[0])[1:] if with_plots else ():
             with chart(charts, name, "", "epoch", name) as axes:
                 axes.plot([row["epoch"] for row in self.rows], [row[name] for row in self.rows])
-            with replacing(self.out / "curves" / f"{name}.png") as partial:
+            with replacing(self.out / PLOTS / f"{name}.png") as partial:
                 partial.write_bytes(charts[-1].png)

@@ -22,9 +22,9 @@ from dubito.predictor.wrap import on_device, wrap
 from dubito.training.loop import Loop, Step
 from dubito.training.objective import Objective
 from dubito.training.processes import joined_processes, own_device
-from dubito.training.progress import Progress, can_resume
+from dubito.training.progress import CURVES, PLOTS, Progress, can_resume
 from dubito.training.recipe import Recipe, recipe_for
-from dubito.training.samples import Items, Samples
+from dubito.training.samples import Items, PlainBatches, Samples
 from dubito.training.targets import OBJECT_HEADS
 
 _JUDGED_VALUES = 100_000_000  # of the images that are read to judge an epoch, or to learn novelty
@@ -62,8 +62,8 @@ def train(
         options: The fields of ``Recipe``, and the options of ``wrap``.
     """
     folder = None if out is None else Path(out)
-    if folder and (folder / MANIFEST).exists() and not (overwrite or can_resume(folder)):
-        raise DubitoError(f"{folder} already holds a predictor; give another folder, or overwrite it.")
+    if folder and not (overwrite or can_resume(folder)) and any((folder / each).exists() for each in (MANIFEST, CURVES, PLOTS)):
+        raise DubitoError(f"{folder} already holds a predictor or curves; give another folder, or overwrite it.")
     if not len(data) or (val is not None and not len(val)):
         raise DubitoError("There are no examples to train or judge on; check the data.")
     changes = {each.name: options.pop(each.name) for each in fields(Recipe) if each.name in options}
@@ -90,12 +90,19 @@ def train(
     if processes.is_first:
         model.load_state_dict(progress.best)
         if calibrate and len(data) > 1:
-            judged_on = held_out.plain(first, most) if held_out else None
-            predictor.fit(samples.plain(first, most), judged_on)
-            if judged_on:
-                predictor.calibrate(judged_on)
+            _finish(predictor, samples.plain(first, most), held_out.plain(first, most) if held_out else None)
         progress.finish()
     return predictor
+
+
+def _finish(predictor: Predictor, train: PlainBatches, val: PlainBatches | None) -> None:
+    """Hours of training are not thrown away because there is too little to calibrate on."""
+    try:
+        predictor.fit(train, val)
+        if val:
+            predictor.calibrate(val)
+    except DubitoError as error:
+        predictor.notes = [*predictor.notes, f"It is not calibrated. {error}"]
 
 
 def _channels_last(model: nn.Module) -> nn.Module:

@@ -14,7 +14,12 @@ VOID = 255
 
 
 def find(root: Path) -> dict[str | None, Folders]:
-    return find_folders(root, MASK_FOLDERS)
+    return {name: each for name, each in find_folders(root, MASK_FOLDERS).items() if not _holds_objects(each.targets)}
+
+
+def _holds_objects(folder: Path) -> bool:
+    """COCO's and YOLO's annotations lie in folders of the same names."""
+    return not any(iter_images(folder)) and any(path.suffix in (".json", ".txt") for path in folder.rglob("*"))
 
 
 def load(folders: Folders, options: Options) -> Split:

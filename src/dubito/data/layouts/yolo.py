@@ -56,13 +56,7 @@ class TextLabels:
 
 
 def find(root: Path) -> dict[str | None, Folders]:
-    splits = find_folders(root, ("labels",))
-    # Masks in a folder of that name make it another layout.
-    return {
-        name: each
-        for name, each in splits.items()
-        if any(each.targets.rglob("*.txt")) and not any(each.targets.rglob("*.png"))
-    }
+    return {name: each for name, each in find_folders(root, ("labels",)).items() if any(each.targets.rglob("*.txt"))}
 
 
 def load(folders: Folders, options: Options) -> Split:

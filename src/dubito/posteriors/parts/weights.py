@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from dubito.core.errors import DubitoError
 from dubito.core.modules import swapped, tensors_in
 from dubito.core.protocols import Noise, Posterior, Sampling
 from dubito.core.seeds import generator
+
+_STARTS = 2**19
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +48,22 @@ class Gaussian:
         return f"Gaussian noise on {self.name}, of mean std {float(self.std.mean()):.3g}"
 
 
-def paired_normals(like: Tensor, draws: range, key: Sequence[int]) -> Tensor:
-    """Standard normal values for each draw. Odd draws mirror the one before, so the first-order error cancels."""
-    halves = {
-        pair: torch.from_numpy(generator(*key, pair).standard_normal(like.shape, "float32")).to(like)
-        for pair in {draw // 2 for draw in draws}
-    }
-    return torch.stack([-halves[draw // 2] if draw % 2 else halves[draw // 2] for draw in draws])
+def paired_normals(like: Tensor, draws: range, key: tuple[int, ...]) -> Tensor:
+    """Standard normal values for each draw. Odd draws mirror the one before, so the first-order error cancels.
+
+    Each pair reads one pool from a start of its own, which costs a copy where fresh values would cost ten.
+    """
+    pool = _pool(1 << (like.numel() + _STARTS).bit_length(), like.device, like.dtype)
+    normals = like.new_empty(len(draws), like.numel())
+    for row, draw in zip(normals, draws, strict=True):
+        start = int(generator(*key, draw // 2).integers(len(pool) - len(row)))
+        row.copy_(pool[start : start + len(row)]).mul_(-1 if draw % 2 else 1)
+    return normals.view(len(draws), *like.shape)
+
+
+@lru_cache(maxsize=8)
+def _pool(count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(generator(count).standard_normal(count, "float32")).to(device, dtype)
 
 
 def injected(model: nn.Module, noises: Mapping[str, Noise], sampling: Sampling) -> AbstractContextManager[None]:
