@@ -19,6 +19,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.draws
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.metrics
+	$(BIN)/python -m benchmarks.mcmc
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -33,6 +34,6 @@ $(BIN)/python:
 
 # baal itself asks for all of Jupyter, which the benchmark does not use.
 .venv/.bench: .venv/.dev
-	$(BIN)/python -m pip install -q torch-uncertainty==0.13.0 lightning seaborn structlog torchmetrics
+	$(BIN)/python -m pip install -q torch-uncertainty==0.13.0 lightning seaborn structlog torchmetrics emcee pyro-ppl
 	$(BIN)/python -m pip install -q --no-deps baal==2.1.0
 	touch $@

@@ -4,6 +4,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from dubito.data.layouts import Split, open_split
 from dubito.data.loader import evenly_spaced
 
@@ -27,6 +30,12 @@ def data_folder(name: str) -> Path:
 def split_of(dataset: str, name: str | None, most: int | None = None, **options: object) -> Split:
     split = open_split(data_folder(dataset), name, **options)
     return evenly_spaced(split, most) if most else split
+
+
+def digits(name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """MNIST as (N, 1, 28, 28) images in 0..1, and labels."""
+    images, labels = zip(*((each.pixels, each.target) for each in split_of("mnist", name).records), strict=True)
+    return torch.from_numpy(np.stack(images))[:, None] / 255, torch.tensor(labels)
 
 
 class Table:

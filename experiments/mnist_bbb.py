@@ -5,21 +5,20 @@ The weight of the KL term was chosen from 1 and 0.1 on the last 10,000 training 
 
 import math
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import dubito
 from dubito.nn import BayesLinear, ScaleMixturePrior, penalty
-from experiments.common import Table, split_of
+from experiments.common import Table, digits
 
 EPOCHS, BATCH, KL_WEIGHT = 24, 250, 0.1
 
 
-def digits(name: str) -> tuple[torch.Tensor, torch.Tensor]:
-    images, labels = zip(*((each.pixels, each.target) for each in split_of("mnist", name).records), strict=True)
-    return torch.from_numpy(np.stack(images)).flatten(1) / 126, torch.tensor(labels)
+def rows(name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    images, labels = digits(name)
+    return images.flatten(1) * (255 / 126), labels
 
 
 def layer(inputs: int, outputs: int) -> nn.Module:
@@ -28,7 +27,7 @@ def layer(inputs: int, outputs: int) -> nn.Module:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    images, labels = digits("train")
+    images, labels = rows("train")
     model = nn.Sequential(layer(784, 400), nn.ReLU(), layer(400, 400), nn.ReLU(), layer(400, 10))
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, EPOCHS * len(images) // BATCH, pct_start=0.1)
@@ -42,5 +41,5 @@ if __name__ == "__main__":
             schedule.step()
     table = Table("MNIST test", ["error", "nll", "ece"])
     for name, method in (("Mean weights", "none"), ("30 draws", "bbb")):
-        result = dubito.evaluate(dubito.wrap(model, "classification", method), [digits("test")])
+        result = dubito.evaluate(dubito.wrap(model, "classification", method), [rows("test")])
         table.add(name, result | {"error": 1 - result["accuracy"]})

@@ -10,7 +10,8 @@ import dubito
 from dubito.data.loader import SplitLoader
 from dubito.models import EmbeddingFPN
 from dubito.objects import instance_map, likely_mistakes, mask_entropy
-from dubito.training.choices import DEFAULT_ENCODER, object_settings
+from dubito.training.choices import DEFAULT_ENCODER
+from dubito.training.plans import object_settings
 from experiments.common import OBJECT_COLUMNS, Table, split_of
 
 SIDE = 16

@@ -5,7 +5,8 @@ import torch
 import dubito
 from dubito.data.loader import SplitLoader
 from dubito.models import GaussianYOLO
-from dubito.training.choices import DEFAULT_ENCODER, object_settings
+from dubito.training.choices import DEFAULT_ENCODER
+from dubito.training.plans import object_settings
 from experiments.common import OBJECT_COLUMNS, Table, split_of
 
 if __name__ == "__main__":

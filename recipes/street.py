@@ -16,7 +16,7 @@ import dubito
 from dubito.data.layouts import open_split
 from dubito.data.loader import SplitLoader
 from dubito.data.render import render_drive
-from dubito.training.choices import FIRST_TRAINING_DRIVE
+from dubito.training.plans import FIRST_TRAINING_DRIVE
 
 REAL_FRAMES_A_RENDERED_ONE = 5
 

@@ -77,6 +77,9 @@ def world(kind):
 def wrapped(kind, method, model=None, **options):
     each = world(kind)
     quick = {name: value for name, value in QUICK.items() if hasattr(POSTERIORS[method], name)}
+    quick |= (
+        {"steps": 8, "leapfrogs": 3, "chains": 2, "where": "head", "learning_rate": 0.01} if method == "hmc" else {}
+    )
     return dubito.wrap(model or each.model, each.task, method, **each.options | quick | options)
 
 

@@ -38,7 +38,7 @@ __all__ = [*_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("nn", "optim", "models", "objects", "mcmc"):
+    if name in ("nn", "optim", "models", "objects", "mcmc", "neural_processes"):
         return import_module(f"dubito.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'dubito' has no attribute {name!r}")

@@ -157,7 +157,7 @@ def test_each_method_works_or_is_refused_with_the_reason(method, task):
     if method in ("dropout", "none"):
         assert len(dubito.wrap(model, task, method, 2)(IMAGES).boxes)
         return
-    with pytest.raises(dubito.DubitoError, match="learns from a likelihood"):
+    with pytest.raises(dubito.DubitoError, match="Latent layer" if method == "latent" else "learns from a likelihood"):
         dubito.wrap(model, task, method)
 
 

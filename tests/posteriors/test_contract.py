@@ -15,9 +15,11 @@ from dubito.runners.plain import PlainRunner
 from dubito.tasks import TASKS
 
 WITH_LIKELIHOOD = [name for name, task in TASKS.items() if task.has_likelihood]
+# Latent draws need a layer that these models lack; see tests/generative/test_vae.py.
+METHODS = [name for name in POSTERIORS if name != "latent"]
 pytestmark = [
     pytest.mark.parametrize("kind", dict.fromkeys([*WITH_LIKELIHOOD, *KINDS])),
-    pytest.mark.parametrize("method", POSTERIORS),
+    pytest.mark.parametrize("method", METHODS),
 ]
 
 

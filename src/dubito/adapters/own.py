@@ -7,12 +7,16 @@ from torch import nn
 
 from dubito.adapters.base import Hints
 from dubito.core.errors import DubitoError
-from dubito.models import ARCHITECTURES, Classifier, EmbeddingFPN, GaussianYOLO, SmallConvNet
+from dubito.data.preprocess import Preprocess
+from dubito.models import ARCHITECTURES, VAE, Classifier, EmbeddingFPN, GaussianYOLO, SmallConvNet
 
 
 def hints(model: nn.Module) -> Hints:
     if type(model) not in ARCHITECTURES.values():
         return Hints()
+    if isinstance(model, VAE):
+        preprocess = Preprocess(model.shape[1:], (0.0,) * model.shape[0], (1.0,) * model.shape[0])
+        return Hints("regression", preprocess, outputs="mean_log_var", method="latent")
     if isinstance(model, GaussianYOLO):
         return Hints("detection")
     if isinstance(model, EmbeddingFPN):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
 
 MODEL_NAMES = "street, a saved folder, timm:NAME, hf:REPO, torchvision:NAME or file.py:function"
-METHOD_NAMES = "dropout, none, or for dubito fit: auto, laplace, concrete, bbb, ensemble, bootstrap, sgld, distill"
+METHOD_NAMES = "dropout, none, or for dubito fit: auto, laplace, concrete, bbb, ensemble, bootstrap, sgld, hmc, distill"
 
 Model = Annotated[str, typer.Option(help=f"One of {MODEL_NAMES}.")]
 Inputs = Annotated[list[Path], typer.Argument(help="Images, videos, or folders of them.", metavar="INPUT...")]

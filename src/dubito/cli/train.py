@@ -25,24 +25,21 @@ if TYPE_CHECKING:
     from dubito.data.layouts import Split
     from dubito.training.loop import Step
 
-_TASKS = {"classification": "classification", "segmentation": "segmentation", "depth": "regression"}
-_TASKS |= {"regression": "regression", "multitask": "multitask", "detection": "detection", "instances": "instances"}
-_HEADS = {"labels": "logits", "instances": "offsets", "depth": "inverse_depth"}
+_TASKS = ("classification", "segmentation", "depth", "multitask", "detection", "instances", "vae")
 _FEWEST_TO_HOLD_BACK = 20
 
 
 def train(
     data: Data,
     out: Annotated[Path, typer.Option(help="The folder for the predictor, the curves and the state to go on from.")],
-    task: Annotated[
-        str | None, typer.Option(help="classification, segmentation, depth, multitask, detection or instances.")
-    ] = None,
+    task: Annotated[str | None, typer.Option(help=f"One of {', '.join(_TASKS)}.  [default: by the data]")] = None,
     split: Annotated[str | None, typer.Option(help="The split to learn from.  [default: train]")] = None,
     val_split: Annotated[
         str | None, typer.Option(help="To choose the epoch and calibrate on, or none.  [default: val, else a tenth]")
     ] = None,
     architecture: Annotated[
-        str | None, typer.Option(help="light_fpn, segnet, segnet_basic or unet; classifier or small_cnn.")
+        str | None,
+        typer.Option(help="light_fpn, segnet, segnet_basic or unet; classifier or small_cnn; conv_vae or dense_vae."),
     ] = None,
     encoder: Annotated[
         str | None, typer.Option(help="A timm model, or hf:facebook/dinov2-small.  [default: MobileNetV3]")
@@ -81,58 +78,32 @@ def train(
 ) -> None:
     """Train a model with dropout on a labelled folder, and calibrate it. Run it again to go on after a stop."""
     from dubito.checkpoints.folder import MANIFEST
-    from dubito.data.joined import JoinedSplit
-    from dubito.training import choices
+    from dubito.data.layouts import Split
+    from dubito.training import choices, unlabelled
+    from dubito.training.plans import labelled_plan
     from dubito.training.processes import is_first_process
     from dubito.training.progress import can_resume
     from dubito.training.train import train as run
 
     refuse_existing(out / MANIFEST, overwrite or can_resume(out))
-    if task not in (None, *_TASKS):
-        raise DubitoError(
-            f"There is no task {task!r}; use classification, segmentation, depth, multitask, detection or instances."
-        )
-    examples, val = _opened(data, task and _TASKS[task], split, val_split, ignore_index, depth_scale)
-    labelled = examples.parts.get("labels") if isinstance(examples, JoinedSplit) else examples
-    classes = _checked_classes(examples, val)
-    if rendered and (classes != 11 or examples.task != "segmentation"):
-        raise DubitoError(
-            f"Rendered frames are masks of CamVid's 11 classes, and this data has {classes}; leave them out."
-        )
-    working = parse_size(size) if size else choices.working_size(examples)
-    kind = _TASKS[task] if task else examples.task
-    is_depth, of_objects = kind == "regression", kind in ("detection", "instances")
-    settings = choices.object_settings(labelled, kind, working) if of_objects and labelled else {}
-    if kind == "instances" and classes > 1:
-        raise DubitoError(f"The instance model knows one class, and this data has {classes}; use --task detection.")
-    if kind == "detection":
-        settings["gaussian"], aleatoric = aleatoric, False
-    aleatoric = is_depth if aleatoric is None else aleatoric
-    if aleatoric and kind in ("multitask", "instances"):
-        raise DubitoError(f"A model for {kind} has no head for its noise; leave --aleatoric out.")
-    model = choices.create(
-        choices.usual_architecture(kind, working, architecture, encoder is not None),
-        (1 if is_depth else classes) * (2 if aleatoric else 1),
-        pretrained and not start_from,
-        seed,
-        encoder=encoder,
-        width=width,
-        detail=detail,
-        dropout=dropout,
-        heads=[_HEADS[name] for name in examples.parts] if isinstance(examples, JoinedSplit) else None,
-        **settings,
-    )
-    if is_depth and labelled:
-        choices.start_at_typical_depth(model, labelled)
+    if task not in (None, "regression", *_TASKS):
+        raise DubitoError(f"There is no task {task!r}; use {', '.join(_TASKS)}.")
+    task, working = "regression" if task == "depth" else task, parse_size(size) if size else None
+    if task == "vae":
+        plan = unlabelled.vae_plan(unlabelled.open_unlabelled(data, split), working)
+    else:
+        examples, val = _opened(data, task, split, val_split, ignore_index, depth_scale)
+        plan = labelled_plan(task or examples.task, examples, val, working, aleatoric, rendered)
+    name = choices.usual_architecture(plan.task, plan.size, architecture, encoder is not None)
+    settings = plan.settings | {"encoder": encoder, "width": width, "detail": detail, "dropout": dropout}
+    model = choices.create(name, plan.outputs, pretrained and not start_from, seed, **settings)
+    if plan.task == "regression" and isinstance(plan.data, Split):
+        choices.start_at_typical_depth(model, plan.data)
     if start_from:
         choices.start_from(model, start_from)
-    options = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "frozen": freeze}
-    given: dict[str, Any] = options | {"balance": balance, "overlap": overlap, "augment": augment, "flip": flip}
-    given |= {"crop": crop and parse_size(crop), "precision": precision, "noise": "laplace" if is_depth else None}
-    given |= {"outputs": ("mean_log_var" if is_depth else "logits_log_var") if aleatoric else None}
-    given |= {"class_names": labelled and labelled.class_names, "palette": labelled and labelled.palette}
-    if of_objects and labelled:
-        given["category_ids"] = labelled.category_ids
+    given = plan.options | {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
+    given |= {"balance": balance, "overlap": overlap, "augment": augment, "flip": flip, "frozen": freeze}
+    given |= {"crop": crop and parse_size(crop), "precision": precision}
     with progress_bar("Training") as advance:
 
         def on_step(step: "Step") -> None:
@@ -143,20 +114,21 @@ def train(
 
         predictor = run(
             model,
-            choices.WithRendered(labelled, rendered, working) if rendered and labelled else examples,
-            kind,
-            val=val,
+            plan.data,
+            plan.task,
             out=out,
             preset=preset,
             half=half,
             overwrite=overwrite,
             on_step=on_step,
-            size=working,
+            size=plan.size,
             seed=seed,
             device=best_device(device),
             **{name: value for name, value in given.items() if value is not None},
         )
     if is_first_process():
+        if isinstance(plan.data, unlabelled.Unlabelled):
+            unlabelled.write_pictures(predictor, plan.data, out)
         print(predictor.describe(), *predictor.notes, f"Saved. Try: dubito predict IMAGE --model {out}", sep="\n")
 
 
@@ -186,9 +158,3 @@ def _opened(
         print("With no val split, a tenth is kept back to choose the epoch and to calibrate on.")
     kept, back = held_back(whole.first if isinstance(whole, JoinedSplit) else whole, 10)
     return whole.subset(kept), whole.subset(back)
-
-
-def _checked_classes(*splits: "Split | JoinedSplit | None") -> int:
-    """Reads every file, so that a bad one is named before any long work."""
-    parts = (part for split in filter(None, splits) for part in getattr(split, "parts", {"": split}).values())
-    return max(part.check() for part in parts)

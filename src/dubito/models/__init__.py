@@ -1,6 +1,6 @@
 """Architectures that dubito trains, and the bundled weights.
 
-Each keeps the arguments that rebuild it in ``config``, and has its last layers under the name ``classifier``.
+Each keeps the arguments that rebuild it in ``config``.
 """
 
 from torch import nn
@@ -11,10 +11,12 @@ from dubito.models.light_fpn import LightFPN
 from dubito.models.multitask import MultiTaskFPN
 from dubito.models.segnet import SegNet, SegNetBasic
 from dubito.models.unet import BayesianUNet
+from dubito.models.vae import VAE
 from dubito.models.yolo import GaussianYOLO
 
 __all__ = [
     "ARCHITECTURES",
+    "VAE",
     "BayesianUNet",
     "Classifier",
     "EmbeddingFPN",
@@ -37,4 +39,5 @@ ARCHITECTURES: dict[str, type[nn.Module]] = {
     "small_cnn": SmallConvNet,
     "gaussian_yolo": GaussianYOLO,
     "embedding_fpn": EmbeddingFPN,
+    "vae": VAE,
 }

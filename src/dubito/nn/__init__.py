@@ -15,6 +15,7 @@ from dubito.nn.bayes import (
     to_bayesian,
 )
 from dubito.nn.concrete import ConcreteDropout
+from dubito.nn.latent import Latent
 from dubito.nn.losses import (
     class_nll,
     gaussian_nll,
@@ -37,6 +38,7 @@ __all__ = [
     "BayesLinear",
     "ConcreteDropout",
     "GaussianPrior",
+    "Latent",
     "LearnedTaskWeights",
     "ScaleMixturePrior",
     "class_nll",

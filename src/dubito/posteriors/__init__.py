@@ -8,7 +8,9 @@ from dubito.posteriors.concrete import Concrete
 from dubito.posteriors.distill import Distilled
 from dubito.posteriors.dropout import Dropout
 from dubito.posteriors.ensemble import Ensemble
+from dubito.posteriors.hmc import Hamiltonian
 from dubito.posteriors.laplace import Laplace
+from dubito.posteriors.latent import LatentDraws
 from dubito.posteriors.point import PointEstimate
 from dubito.posteriors.sgld import Langevin
 
@@ -23,6 +25,8 @@ POSTERIORS: dict[str, type[Posterior]] = {
         BayesByBackprop,
         Laplace,
         Distilled,
+        Hamiltonian,
+        LatentDraws,
         Auto,
         PointEstimate,
     )

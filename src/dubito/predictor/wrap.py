@@ -43,7 +43,8 @@ def wrap(
         task: ``"classification"``, ``"segmentation"``, ``"regression"``, ``"detection"`` or ``"instances"``; by
             default what the model's library says that it is for.
         method: ``"dropout"``, ``"concrete"``, ``"ensemble"``, ``"bootstrap"``, ``"sgld"``, ``"bbb"``, ``"laplace"``,
-            ``"distill"``, ``"auto"`` or ``"none"``. By default dropout, and for a list of models their ensemble.
+            ``"distill"``, ``"hmc"``, ``"latent"``, ``"auto"`` or ``"none"``. By default dropout,
+            and for a list of models their ensemble.
         samples: The number of draws; by default 30, or all the members of an ensemble.
         size: The working (H, W) for ``predict``. Like ``mean``, ``std`` and ``class_names``, it comes
             from the model's own config where it has one.

@@ -43,6 +43,8 @@ class Objective(nn.Module):
         self.learned_weights = LearnedTaskWeights(kinds) if len(tasks) > 1 and recipe.task_weights is None else None
 
     def forward(self, images: Tensor, targets: Mapping[str, Tensor]) -> Tensor:
+        if "images" in self.tasks:  # a VAE's loss runs its encoder and its decoder itself
+            return self._mean(*self.model.loss(images))[0]  # type: ignore[operator]
         output, losses, counts = self.model(images), {}, {}
         with torch.autocast(images.device.type, enabled=False):
             for head, task in self.tasks.items():

@@ -14,6 +14,7 @@ _TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "regression": {"zoom": (1.0, 1.3)},
     "detection": {"crop": (384, 384), "zoom": (0.7, 1.4)},
     "instances": {"crop": (192, 192), "zoom": (0.7, 1.4)},
+    "vae": {"batch_size": 64, "learning_rate": 2e-3, "weight_decay": 0.0, "augment": False},
     "multitask": {"zoom": (0.9, 1.3)},
 }
 _PUBLISHED = {"optimizer": "sgd", "batch_size": 4, "weight_decay": 5e-4, "balance": True, "augment": False}

@@ -77,7 +77,7 @@ class Samples:
     def _sample(self, index: int, recipe: Recipe | None, rng: np.random.Generator) -> TrainingBatch:
         item = None if index in self._cache else self.items[index]
         if isinstance(item, (tuple, list)):
-            return item[0].float(), self._for_heads(named(item[1], self.heads))
+            return self._for_heads(item[0].float(), named(item[1], self.heads))
         pixels, targets = (
             self._cache[index] if item is None else self._at_working_size(item(rng) if callable(item) else item)
         )
@@ -87,16 +87,18 @@ class Samples:
         image = pixels.astype(np.float32) / 255 if pixels.dtype == np.uint8 else pixels
         if recipe and recipe.augment:
             image, targets = augment(image, targets, recipe, rng)
-        return self.preprocess.normalise(torch.from_numpy(image).permute(2, 0, 1)[None])[0], self._for_heads(targets)
+        return self._for_heads(self.preprocess.normalise(torch.from_numpy(image).permute(2, 0, 1)[None])[0], targets)
 
     def _at_working_size(self, example: Example) -> tuple[np.ndarray, Targets]:
         image = self.preprocess.scaled(example.image)[0].permute(1, 2, 0).contiguous().numpy()
         targets = resized_targets(named(example.target, self.heads), example.image.shape[:2], image.shape[:2])
         return (image * 255).round().astype(np.uint8) if example.image.dtype == np.uint8 else image, targets
 
-    def _for_heads(self, targets: Targets) -> dict[str, Tensor]:
+    def _for_heads(self, image: Tensor, targets: Targets) -> TrainingBatch:
+        if self.heads == ["images"]:
+            return image, {"images": image}
         tensors = {head: torch.from_numpy(np.array(target_of(head, targets))) for head in self.heads}
-        return {head: each if each.is_floating_point() else each.long() for head, each in tensors.items()}
+        return image, {head: each if each.is_floating_point() else each.long() for head, each in tensors.items()}
 
 
 class PlainBatches:

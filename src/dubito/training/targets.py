@@ -17,7 +17,7 @@ Targets = dict[str, np.ndarray]
 """``labels`` and ``instances`` are ids, ``depth`` is (H, W) metres, and ``boxes`` are (N, 5): corners and class."""
 
 OBJECT_HEADS = {"detection": "boxes", "instances": "instances"}
-_SOURCES = {"logits": "labels", "offsets": "instances", "inverse_depth": "depth"}
+SOURCES = {"logits": "labels", "offsets": "instances", "inverse_depth": "depth"}
 
 
 def as_objects(target: Objects | np.ndarray) -> Objects:
@@ -45,7 +45,7 @@ def resized_targets(targets: Targets, size: Sequence[int], new_size: Sequence[in
 
 
 def target_of(head: str, targets: Targets) -> np.ndarray:
-    source = _SOURCES.get(head, head or next(iter(targets)))
+    source = SOURCES.get(head, head or next(iter(targets)))
     if source not in targets:
         raise DubitoError(f"The model has the head {head!r}, but an example has no {source!r} among {list(targets)}.")
     if head == "offsets":

@@ -51,8 +51,8 @@ def train(
 
     Args:
         data: A split, or any sequence of examples; see ``Item``.
-        task: ``"classification"``, ``"segmentation"``, ``"regression"``, ``"detection"``, ``"instances"``, or
-            ``"multitask"`` for a model that returns a dict as ``MultiTaskFPN`` does. Its predictor is its first head's.
+        task: ``"classification"``, ``"segmentation"``, ``"regression"``, ``"detection"``, ``"instances"``, ``"vae"``,
+            or ``"multitask"`` for a model that returns a dict as ``MultiTaskFPN`` does. It predicts its first head.
         val: Held-out data. The epoch that does best on it is kept, and calibrated on it.
         out: A folder for the predictor and the curves. A run that was stopped there goes on exactly where it was.
         preset: A published recipe, ``"segnet"`` or ``"segnet_basic"``.
@@ -62,7 +62,11 @@ def train(
         options: The fields of ``Recipe``, and the options of ``wrap``.
     """
     folder = None if out is None else Path(out)
-    if folder and not (overwrite or can_resume(folder)) and any((folder / each).exists() for each in (MANIFEST, CURVES, PLOTS)):
+    if (
+        folder
+        and not (overwrite or can_resume(folder))
+        and any((folder / each).exists() for each in (MANIFEST, CURVES, PLOTS))
+    ):
         raise DubitoError(f"{folder} already holds a predictor or curves; give another folder, or overwrite it.")
     if not len(data) or (val is not None and not len(val)):
         raise DubitoError("There are no examples to train or judge on; check the data.")
@@ -113,10 +117,12 @@ def _channels_last(model: nn.Module) -> nn.Module:
 
 
 def _heads(model: nn.Module, task: str, options: Mapping[str, Any]) -> dict[str, Predictor]:
-    if task in OBJECT_HEADS and not hasattr(model, "loss"):
+    if task in (*OBJECT_HEADS, "vae") and not hasattr(model, "loss"):
         raise DubitoError(
             f"A model for {task} brings its own loss, as GaussianYOLO does; train any other in your own loop."
         )
+    if task == "vae":
+        return {"images": wrap(model, "regression", **options)}
     if task != "multitask":
         return {OBJECT_HEADS.get(task, ""): wrap(model, task, **options)}
     if "heads" not in getattr(model, "config", {}):
@@ -156,4 +162,4 @@ def _fingerprint(model: nn.Module) -> int:
 
 def _fingerprint_of(samples: Samples) -> list[int]:
     batches = samples.plain(samples.heads[0], 8)
-    return [len(samples.items), *(zlib.crc32(batch.labels().numpy().tobytes()) for batch in batches)]
+    return [len(samples.items), *(zlib.crc32(batch.labels().contiguous().numpy().tobytes()) for batch in batches)]

@@ -1,0 +1,60 @@
+"""The loop that Metropolis-Hastings and HMC share: a warm-up that tunes the moves, then steps that leave them fixed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dubito.mcmc.chains import Chains
+
+_WINDOW_ENDS = (0.1, 0.2, 0.4, 0.75)  # shares of the warm-up
+_WIDEST_DENSE = 100
+
+
+@dataclass
+class Tuning:
+    """``root`` times its transpose is the target's covariance, as far as it is known: (D, D), or (D,) if diagonal."""
+
+    step_size: float
+    root: Tensor
+
+    def coloured(self, white: Tensor) -> Tensor:
+        return white @ self.root.T if self.root.ndim == 2 else white * self.root
+
+    def whitened_gradient(self, gradient: Tensor) -> Tensor:
+        return gradient @ self.root if self.root.ndim == 2 else gradient * self.root
+
+
+Move = Callable[[Tuning], tuple[Tensor, Tensor]]
+"""One step of all chains. It gives their (chains, D) points, and which of them moved."""
+
+
+def run_chains(move: Move, init: Tensor, steps: int, warmup: int, step_size: float, acceptance: float) -> Chains:
+    """All chains share one tuning, so many chains need only a short warm-up."""
+    tuning, ends = Tuning(step_size, init.new_ones(init.shape[1])), {int(share * warmup) for share in _WINDOW_ENDS}
+    window: list[Tensor] = []
+    for step in range(1, warmup + 1):
+        points, moved = move(tuning)
+        window.append(points)
+        tuning.step_size *= math.exp((int(moved.sum()) / len(moved) - acceptance) * 2 / len(window) ** 0.6)
+        if step in ends:
+            # The first half of a window may still be on its way.
+            if (root := _covariance_root(torch.stack(window[len(window) // 2 :]))) is not None:
+                tuning = Tuning(step_size, root)
+            window.clear()
+    points_of, moved_of = zip(*(move(tuning) for _ in range(steps)), strict=True)
+    return Chains(torch.stack(points_of), torch.stack(moved_of).float().mean(0), tuning.step_size)
+
+
+def _covariance_root(window: Tensor) -> Tensor | None:
+    """Within each chain, since chains in different modes would make it far too wide for any."""
+    rows = (window - window.mean(0)).flatten(0, 1).double()
+    variances, dimensions = rows.square().mean(0), rows.shape[1]
+    if len(window) < 5 or not (variances > 0).all():
+        return None
+    if dimensions > _WIDEST_DENSE:
+        return variances.sqrt().to(window)
+    doubt = dimensions / (dimensions + len(rows) / 10)
+    return torch.linalg.cholesky((rows.T @ rows / len(rows)).lerp(variances.diag(), doubt)).to(window)

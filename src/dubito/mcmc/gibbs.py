@@ -1,0 +1,96 @@
+"""Gibbs sampling."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dubito.core.errors import DubitoError
+from dubito.core.seeds import borrowed_generators
+from dubito.mcmc.chains import Chains
+from dubito.mcmc.target import LogProb, check_finite, checked_start, evaluated
+
+Conditional = Callable[[Tensor], Tensor]
+
+_MOST_STEPS_OUT, _MOST_SHRINKS = 32, 200
+
+
+@torch.no_grad()
+def gibbs(
+    target: LogProb | Sequence[Conditional], init: Any, steps: int = 1000, *, seed: int = 0, warmup: int = 100
+) -> Chains:
+    """Draw each block of coordinates given the newest values of the others.
+
+    Args:
+        target: For each block in order, a function from the (chains, D) points to a draw of its (chains,) or
+            (chains, size) values. Or a log density, each of whose coordinates is then drawn by slice sampling.
+    """
+    points, samples = checked_start(init, steps, warmup), []
+    widths = points.new_ones(points.shape[1])
+    with borrowed_generators(points.device, seed):
+        if callable(target):
+            check_finite(evaluated(target, points), "log_prob")
+        for step in range(warmup + steps):
+            before, points = (
+                points,
+                _slice_sweep(target, points, widths) if callable(target) else _sweep(target, points),
+            )
+            if step < warmup:
+                widths.lerp_(3 * (points - before).abs().mean(0), 0.3)
+            else:
+                samples.append(points)
+    return Chains(torch.stack(samples), points.new_ones(len(points))).reported()
+
+
+def _sweep(conditionals: Sequence[Conditional], points: Tensor) -> Tensor:
+    points, start = points.clone(), 0
+    for number, conditional in enumerate(conditionals):
+        values = torch.as_tensor(conditional(points))
+        block = values[:, None] if values.ndim == 1 else values
+        if (
+            block.ndim != 2
+            or block.shape != points[:, start : start + block.shape[1]].shape
+            or not block.isfinite().all()
+        ):
+            raise DubitoError(
+                f"Conditional {number} gave shape {tuple(values.shape)} for points of shape {tuple(points.shape)}; "
+                "give finite values of its own block for each chain."
+            )
+        points[:, start : (start := start + block.shape[1])] = block
+    if start != points.shape[1]:
+        raise DubitoError(f"The conditionals draw {start} of {points.shape[1]} coordinates; give one for every block.")
+    return points
+
+
+def _slice_sweep(log_prob: LogProb, points: Tensor, widths: Tensor) -> Tensor:
+    points = points.clone()
+    for axis, width in enumerate(widths.tolist()):
+        points[:, axis] = _slice_draw(log_prob, points, axis, width)
+    return points
+
+
+def _slice_draw(log_prob: LogProb, points: Tensor, axis: int, width: float) -> Tensor:
+    """Neal's (2003) stepping out and shrinking, for all chains at once."""
+    start, trial = points[:, axis], points.clone()
+    level = evaluated(log_prob, points) + torch.rand_like(start).log()
+
+    def inside(values: Tensor) -> Tensor:
+        trial[:, axis] = values
+        return evaluated(log_prob, trial) >= level
+
+    low, to_left = start - width * torch.rand_like(start), (_MOST_STEPS_OUT * torch.rand_like(start)).floor()
+    high = low + width
+    for end, step, left in ((low, -width, to_left), (high, width, _MOST_STEPS_OUT - 1 - to_left)):
+        while (goes_on := (left > 0) & inside(end)).any():
+            end += step * goes_on
+            left -= goes_on.to(left)
+    drawn, is_open = start.clone(), torch.ones_like(start, dtype=torch.bool)
+    for _ in range(_MOST_SHRINKS):
+        values = low.lerp(high, torch.rand_like(start))
+        hit = inside(values) & is_open
+        drawn, is_open = values.where(hit, drawn), is_open & ~hit
+        if not is_open.any():
+            break
+        low, high = values.where(values < start, low), values.where(values >= start, high)
+    return drawn

@@ -1,0 +1,70 @@
+"""Samplers that need no chain, but a proposal that covers the target."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from dubito.core.errors import DubitoError
+from dubito.core.seeds import borrowed_generators
+from dubito.mcmc.target import LogProb, evaluated
+
+_BATCH, _MOST_PROPOSALS = 2**16, 10**8
+
+
+@dataclass(frozen=True)
+class WeightedSamples:
+    """(N, D) ``samples``, their (N,) ``weights`` that sum to 1, and an estimate of the log of the target's integral."""
+
+    samples: Tensor
+    weights: Tensor
+    log_evidence: float
+
+    @property
+    def effective_samples(self) -> float:
+        """Far below N, the proposal fits the target badly."""
+        return 1 / float(self.weights.square().sum())
+
+    def mean(self) -> Tensor:
+        return self.weights @ self.samples.to(self.weights)
+
+
+@torch.no_grad()
+def importance_sampling(
+    log_prob: LogProb, proposal: Distribution, count: int = 10_000, *, seed: int = 0
+) -> WeightedSamples:
+    """``proposal`` is a torch distribution over one point, with tails at least as heavy as the target's."""
+    with borrowed_generators(torch.device("cpu"), seed):
+        samples, log_weights = _proposed(log_prob, proposal, count)
+    if not log_weights.isfinite().any():
+        raise DubitoError("The target's density is 0 or NaN at every proposal; give a proposal that covers it.")
+    return WeightedSamples(samples, log_weights.softmax(0), float(log_weights.logsumexp(0) - torch.tensor(count).log()))
+
+
+@torch.no_grad()
+def rejection_sampling(
+    log_prob: LogProb, proposal: Distribution, log_bound: float, count: int = 10_000, *, seed: int = 0
+) -> Tensor:
+    """(count, D) exact samples. ``log_bound`` is at least ``log_prob - proposal.log_prob`` everywhere."""
+    kept: list[Tensor] = []
+    with borrowed_generators(torch.device("cpu"), seed):
+        for _ in range(_MOST_PROPOSALS // _BATCH):
+            samples, log_weights = _proposed(log_prob, proposal, _BATCH)
+            if log_weights.max() > log_bound + 1e-5 * (1 + abs(log_bound)):
+                raise DubitoError(
+                    f"The target exceeds the proposal by {log_weights.max():.6g} in log density, more than log_bound; "
+                    "raise it."
+                )
+            kept.append(samples[torch.rand_like(log_weights).log() < log_weights - log_bound])
+            if sum(map(len, kept)) >= count:
+                return torch.cat(kept)[:count]
+    raise DubitoError(f"Only {sum(map(len, kept))} of {_MOST_PROPOSALS:,} proposals were accepted; give a closer one.")
+
+
+def _proposed(log_prob: LogProb, proposal: Distribution, count: int) -> tuple[Tensor, Tensor]:
+    if count < 1:
+        raise DubitoError(f"count is {count}; give at least 1.")
+    drawn = proposal.sample(torch.Size([count]))
+    samples, of_proposal = drawn.reshape(count, -1), proposal.log_prob(drawn).reshape(count, -1).sum(1)
+    return samples, (evaluated(log_prob, samples) - of_proposal).double().nan_to_num(-torch.inf, torch.inf, -torch.inf)

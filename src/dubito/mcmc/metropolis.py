@@ -1,0 +1,51 @@
+"""Metropolis-Hastings."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dubito.core.seeds import borrowed_generators
+from dubito.mcmc.adaptation import Tuning, run_chains
+from dubito.mcmc.chains import Chains
+from dubito.mcmc.target import LogProb, chance_of, check_finite, checked_start, evaluated
+
+
+@torch.no_grad()
+def metropolis_hastings(
+    log_prob: LogProb,
+    init: Any,
+    steps: int = 2000,
+    *,
+    seed: int = 0,
+    warmup: int = 500,
+    step_size: float | None = None,
+    propose: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
+) -> Chains:
+    """A Gaussian random walk whose size and covariance are tuned during the warm-up.
+
+    Args:
+        init: (chains, D) starting points, best spread out. Many chains cost hardly more than one.
+        step_size: Where the tuning starts. With ``warmup=0`` it is the standard deviation of every step.
+        propose: In place of the walk: from points x to new points y, and ln q(x | y) - ln q(y | x) for each.
+    """
+    points = checked_start(init, steps, warmup)
+    dimensions = points.shape[1]
+
+    def move(tuning: Tuning) -> tuple[Tensor, Tensor]:
+        nonlocal points, current
+        if propose:
+            proposals, correction = propose(points)
+        else:
+            proposals = torch.add(points, tuning.coloured(torch.randn_like(points)), alpha=tuning.step_size)
+        proposed = evaluated(log_prob, proposals)
+        moved = torch.rand_like(current) < chance_of(proposed - current + correction if propose else proposed - current)
+        points, current = proposals.where(moved[:, None], points), proposed.where(moved, current)
+        return points, moved
+
+    with borrowed_generators(points.device, seed):
+        check_finite(current := evaluated(log_prob, points), "log_prob")
+        # The best size and rate for a Gaussian target (Gelman, Roberts and Gilks, 1996).
+        size, acceptance = step_size or 2.38 / dimensions**0.5, 0.234 + 0.206 / dimensions
+        return run_chains(move, points, steps, warmup, size, acceptance).reported()
