@@ -1,7 +1,7 @@
 """The distance from HMC of each method as its draws grow, on the toy problems of Gustafsson et al. (2020).
 
-All have a standard normal prior where they have one. The distance is the mean KL divergence of a method's prediction
-from HMC's, over a grid that reaches well past the data.
+The prior is the standard normal, but for SGLD, which keeps its default. The distance is the mean KL divergence of a
+method's prediction from HMC's, over a grid that reaches well past the data.
 """
 
 import torch

@@ -40,7 +40,12 @@ def data(tmp_path):
             write(tmp_path / f"yolo/labels/{split}/{seed}.txt", "\r\n".join(rows))
             coco["images"].append({"id": seed, "file_name": f"{seed}.png", "height": 64, "width": 64})
             for box, mask in zip(objects.boxes, objects.masks, strict=True):
-                entry = {"id": len(coco["annotations"]), "image_id": seed, "category_id": 17, "bbox": coco_box(box)}
+                entry = {
+                    "id": len(coco["annotations"]),
+                    "image_id": seed,
+                    "category_id": (17, 17.0, "17")[seed % 3],
+                    "bbox": coco_box(box),
+                }
                 coco["annotations"].append(entry | {"segmentation": run_lengths(mask)})
         write(tmp_path / f"coco/annotations/instances_{split}.json", json.dumps(coco))
     write(tmp_path / "yolo/data.yaml", "names:\n  0: no\n  1: disc\n")

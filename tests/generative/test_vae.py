@@ -36,7 +36,7 @@ def test_the_bound_rises_from_the_elbo_to_the_integral(likelihood):
     )
     many = image.expand(20_000, -1, -1, -1)
     elbo, one, five = model.elbo(many).mean(), model.bound(many, 1).mean(), model.bound(many, 5).mean()
-    assert one == pytest.approx(elbo, rel=0.02) and one < five < exact
+    assert one == pytest.approx(elbo.item(), rel=0.02) and one < five < exact
     assert model.bound(image, 100_000) == pytest.approx(exact.item(), abs=0.02)
 
 
@@ -67,27 +67,8 @@ def test_the_command_trains_on_a_bare_folder(tmp_path, monkeypatch):
     for number in range(24):
         Image.fromarray(bar(number % 12)).save(tmp_path / "data" / f"{number}.png")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "sys.argv",
-        [
-            "dubito",
-            "train",
-            "--task",
-            "vae",
-            "--data",
-            "data",
-            "--out",
-            "run",
-            "--epochs",
-            "40",
-            "--batch-size",
-            "8",
-            "--width",
-            "64",
-            "--learning-rate",
-            "0.01",
-        ],
-    )
+    command = "dubito train --task vae --data data --out run --epochs 40 --batch-size 8 --width 64 --learning-rate 0.01"
+    monkeypatch.setattr("sys.argv", command.split())
     with pytest.raises(SystemExit, match="0"):
         main()
     p = dubito.load("run")

@@ -101,7 +101,7 @@ def train(
         choices.start_at_typical_depth(model, plan.data)
     if start_from:
         choices.start_from(model, start_from)
-    given = plan.options | {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
+    given: dict[str, Any] = plan.options | {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
     given |= {"balance": balance, "overlap": overlap, "augment": augment, "flip": flip, "frozen": freeze}
     given |= {"crop": crop and parse_size(crop), "precision": precision}
     with progress_bar("Training") as advance:

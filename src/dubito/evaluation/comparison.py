@@ -3,8 +3,7 @@
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,13 @@ from dubito.core.batches import Batch
 from dubito.core.labels import known
 from dubito.core.prediction import Prediction
 from dubito.core.seeds import generator
-from dubito.evaluation.gallery import Gallery
+from dubito.evaluation.beside_plain import BesidePlain
 from dubito.evaluation.objects import ObjectComparison, compare_objects
 from dubito.evaluation.scorecard import Scorecard
 from dubito.evaluation.walk import Step, predicted, walk
 from dubito.predictor.predictor import Predictor
 from dubito.report import charts
 from dubito.report.overlay import Painter, value_range
-from dubito.report.page import write_page
-from dubito.report.verdict import table_rows, verdict
 from dubito.tasks.objects import ObjectTask
 from dubito.video.smoothing import Smoothing
 
@@ -30,38 +27,14 @@ _DRAWS_STUDY_VALUES = 6_000_000  # of the images on which the number of draws is
 
 
 @dataclass
-class Comparison:
-    predictor: Predictor
-    seed: int
-    ours: Scorecard = field(default_factory=Scorecard)
-    plain: Scorecard = field(default_factory=lambda: Scorecard(softmax_only=True))
-    worst: Gallery = field(default_factory=Gallery)
-    confidently_wrong: Gallery = field(default_factory=Gallery)
+class Comparison(BesidePlain[Scorecard]):
     sample: list[tuple[float, Batch]] = field(default_factory=list)
     _painter: Painter | None = None
 
-    def result(self) -> dict[str, Any]:
-        """Our metrics, with the plain model's under ``"plain"``."""
-        return self._results[0] | {"plain": self._results[1]}
-
-    def verdict(self) -> list[str]:
-        return verdict(*self._results)
-
-    def write(self, path: Path, description: str) -> None:
+    def figures(self) -> list[charts.Chart]:
         assert self.ours.metrics and self.plain.metrics
         figures = charts.for_metrics(self.ours.metrics, self.plain.metrics, self._painter or Painter())
-        write_page(
-            path,
-            "evaluation.html",
-            description=description,
-            images=self._results[0]["images"],
-            verdict=self.verdict(),
-            rows=table_rows(*self._results),
-            figures=figures + self._draws_figure(),
-            kind="values" if "rmse" in self._results[0] else "classes",
-            worst=self.worst.worst_first(),
-            confidently_wrong=self.confidently_wrong.worst_first(),
-        )
+        return figures + self._draws_figure()
 
     def add(self, step: Step, first_number: int, plain: Predictor) -> None:
         batch, prediction, targets = step.batch, step.prediction, step.targets
@@ -83,10 +56,6 @@ class Comparison:
         )
         while len(self.sample) > 1 and sum(each.images.numel() for _, each in self.sample) > _DRAWS_STUDY_VALUES:
             heapq.heappop(self.sample)
-
-    @cached_property
-    def _results(self) -> tuple[dict[str, float], dict[str, float]]:
-        return self.ours.result(), self.plain.result()
 
     def _picture(self, image: Tensor, prediction: Prediction, targets: Tensor, index: int) -> np.ndarray | None:
         if image.ndim != 3 or len(prediction.map_size) not in (0, 2):
@@ -116,7 +85,8 @@ def compare(
 ) -> Comparison | ObjectComparison:
     if isinstance(predictor.task, ObjectTask):
         return compare_objects(predictor, loader, seed)
-    comparison, plain, seen = Comparison(predictor, seed), predictor.plain(), 0
+    comparison = Comparison(predictor, seed, Scorecard(), Scorecard(softmax_only=True))
+    plain, seen = predictor.plain(), 0
     for step in walk(predictor, loader, seed, smooth, fps):
         comparison.add(step, seen, plain)
         seen += len(step.targets)

@@ -1,9 +1,7 @@
 """Judging a detector, alone or beside the plain one."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,14 +9,12 @@ from torch import Tensor
 
 from dubito.core.batches import Batch, batches_of
 from dubito.core.objects import SURE, ObjectPrediction, Objects
-from dubito.evaluation.gallery import Gallery
+from dubito.evaluation.beside_plain import BesidePlain
 from dubito.metrics.objects import ObjectMetrics
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.targets import beside_truth
 from dubito.report import charts
 from dubito.report.overlay import Painter
-from dubito.report.page import write_page
-from dubito.report.verdict import table_rows, verdict
 
 
 def judge_objects(predictor: Predictor, loader: Iterable[Any], seed: int) -> dict[str, float]:
@@ -30,34 +26,11 @@ def judge_objects(predictor: Predictor, loader: Iterable[Any], seed: int) -> dic
 
 
 @dataclass
-class ObjectComparison:
-    predictor: Predictor
-    seed: int
-    ours: ObjectMetrics = field(default_factory=ObjectMetrics)
-    plain: ObjectMetrics = field(default_factory=ObjectMetrics)
-    worst: Gallery = field(default_factory=Gallery)
-    confidently_wrong: Gallery = field(default_factory=Gallery)
+class ObjectComparison(BesidePlain[ObjectMetrics]):
     _seen: int = 0
 
-    def result(self) -> dict[str, Any]:
-        return self._results[0] | {"plain": self._results[1]}
-
-    def verdict(self) -> list[str]:
-        return verdict(*self._results)
-
-    def write(self, path: Path, description: str) -> None:
-        write_page(
-            path,
-            "evaluation.html",
-            description=description,
-            images=self._results[0]["images"],
-            verdict=self.verdict(),
-            rows=table_rows(*self._results),
-            figures=charts.for_objects(self.ours, self.plain),
-            kind="objects",
-            worst=self.worst.worst_first(),
-            confidently_wrong=self.confidently_wrong.worst_first(),
-        )
+    def figures(self) -> list[charts.Chart]:
+        return charts.for_objects(self.ours, self.plain)
 
     def add(self, batch: Batch, plain: Predictor) -> None:
         for found, truth in beside_truth(plain(batch.images), batch):
@@ -73,17 +46,13 @@ class ObjectComparison:
             self.confidently_wrong.offer(int((~matches.is_right & (scores > 0.9)).sum()), name, draw)
             self._seen += 1
 
-    @cached_property
-    def _results(self) -> tuple[dict[str, float], dict[str, float]]:
-        return self.ours.result(), self.plain.result()
-
     def _drawing(self, image: Tensor, found: ObjectPrediction, truth: Objects) -> Callable[[], np.ndarray]:
         painter = Painter(self.predictor.class_names, self.predictor.palette)
         return lambda: painter.beside_objects(self.predictor.preprocess.picture(image), found, truth)
 
 
 def compare_objects(predictor: Predictor, loader: Iterable[Any], seed: int) -> ObjectComparison:
-    comparison, plain = ObjectComparison(predictor, seed), predictor.plain()
+    comparison, plain = ObjectComparison(predictor, seed, ObjectMetrics(), ObjectMetrics()), predictor.plain()
     for batch in batches_of(loader):
         comparison.add(batch, plain)
     return comparison

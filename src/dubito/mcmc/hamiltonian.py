@@ -50,6 +50,8 @@ def hmc(
         init: (chains, D) starting points, best spread out. Many chains cost hardly more than one.
     """
 
+    place: Place
+
     def at(points: Tensor) -> Place:
         with torch.enable_grad():
             values = evaluated(log_prob, leaf := points.detach().requires_grad_())

@@ -32,6 +32,7 @@ def metropolis_hastings(
     """
     points = checked_start(init, steps, warmup)
     dimensions = points.shape[1]
+    current: Tensor
 
     def move(tuning: Tuning) -> tuple[Tensor, Tensor]:
         nonlocal points, current

@@ -10,19 +10,20 @@ from dubito.core.objects import SURE, ObjectPrediction, Objects
 from dubito.report.legend import Colour, font
 
 _STDS_FOR_95 = 2.448
-_MOST_NAMED, _LEAST_DRAWN = 30, 0.25
+_MOST_NAMED, _LEAST_DRAWN = 15, 0.25
 _FINE = 16  # OpenCV draws at sixteenths of a pixel with shift=4
 
 
 def with_objects(
     picture: np.ndarray, prediction: ObjectPrediction, name: Callable[[int], str], colour: Callable[[int], Colour]
 ) -> np.ndarray:
-    """Doubtful objects are drawn thin, and those far below ``SURE`` not at all."""
+    """Doubtful objects are drawn thin and unnamed, and those far below ``SURE`` not at all."""
     found = (
         prediction.only(prediction.confidence >= _LEAST_DRAWN).resized(picture.shape[:2]).map(lambda each: each.cpu())
     )
     has_masks, picture = found.mask_patches is not None, picture.copy()
     labels, scores, boxes = found.labels.tolist(), found.confidence.tolist(), found.boxes.numpy()
+    is_crowded = has_masks and len(boxes) > _MOST_NAMED
     for index in reversed(range(len(boxes))):
         shade = colour(1 + (index if has_masks else labels[index]))
         if has_masks:
@@ -30,12 +31,13 @@ def with_objects(
             where = share > 0
             picture[where] = picture[where] + share[where, None] * (np.array(shade) - picture[where])
         corners = (boxes[index].reshape(2, 2) * _FINE).round().astype(int).tolist()
-        if not has_masks or len(boxes) <= _MOST_NAMED:
+        if not is_crowded:
             cv2.rectangle(picture, *corners, shade, 1 + (scores[index] >= SURE), cv2.LINE_AA, 4)  # type: ignore[call-overload]
             for corner, start in zip(corners, (0, 2), strict=True):
                 _ellipse(picture, corner, found.box_covariance[index, start : start + 2, start : start + 2].numpy())
     draw = ImageDraw.Draw(image := Image.fromarray(picture))
-    for label, score, box in zip(labels, scores, boxes, strict=True) if len(boxes) <= _MOST_NAMED else ():
+    named = [each for each in zip(labels, scores, boxes, strict=True) if each[1] >= SURE and not is_crowded]
+    for label, score, box in reversed(named[:_MOST_NAMED]):
         draw.text(
             (box[0] + 4, box[1] + 2),
             f"{name(label)} {score:.0%}",

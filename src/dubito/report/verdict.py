@@ -48,11 +48,14 @@ _ROWS = {
 }
 
 
+def kind_of(metrics: Metrics) -> str:
+    return "values" if "rmse" in metrics else "objects" if "pdq" in metrics else "classes"
+
+
 def verdict(ours: Metrics, plain: Metrics) -> list[str]:
     """The headline, then its reasons."""
-    findings = (_regression_findings if "rmse" in ours else _object_findings if "pdq" in ours else _class_findings)(
-        ours, plain
-    )
+    judges = {"values": _regression_findings, "objects": _object_findings, "classes": _class_findings}
+    findings = judges[kind_of(ours)](ours, plain)
     gains = {gain for gain, _ in findings}
     if 1 not in gains:
         headline = "Uncertainty did not help here" + (": the plain model did better." if -1 in gains else ".")

@@ -16,6 +16,7 @@ from dubito.data.layouts.split import Layout, Options, Record, Split
 
 _PATTERNS = ("annotations/*.json", "*.json", "*/*.json")
 _OTHER_KINDS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info", "dubito", "detections")
+_WHOLE_NUMBERS = {"id", "image_id", "category_id", "height", "width", "iscrowd"}
 _GENERIC_NAMES = ("", "annotations", "annotation", "labels", "coco", "default", "result")
 
 
@@ -99,8 +100,11 @@ def _looks_like_coco(file: Path) -> bool:
 
 def load(place: Place, options: Options) -> Split:
     try:
-        content = json.loads(place.file.read_bytes())
-        names = {each["id"]: str(each["name"]) for each in sorted(content["categories"], key=lambda each: each["id"])}
+        content = json.loads(place.file.read_bytes(), object_hook=_with_whole_numbers)
+        names = {
+            each["id"]: str(each["name"] or each["id"]).strip()
+            for each in sorted(content["categories"], key=lambda each: each["id"])
+        }
         images = {each["id"]: each | {"file_name": each["file_name"].replace("\\", "/")} for each in content["images"]}
         annotations = list(content["annotations"])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -120,6 +124,12 @@ def load(place: Place, options: Options) -> Split:
     return Split(LAYOUT.name, LAYOUT.task, records, class_names=tuple(names.values()), category_ids=ids)
 
 
+def _with_whole_numbers(entry: dict[str, Any]) -> dict[str, Any]:
+    """Some tools write an id or a size as 3.0 or "3"."""
+    texts = {key: str(entry[key]).removesuffix(".0") for key in entry.keys() & _WHOLE_NUMBERS}
+    return entry | {key: int(text) for key, text in texts.items() if text.isdecimal()}
+
+
 def _checked(file: Path, annotation: Any, images: dict[Any, Any], labels: dict[Any, int]) -> dict[str, Any]:
     if not isinstance(annotation, dict):
         raise DubitoError(f"{file} has {annotation!r:.40} among its annotations. Export it again.")
@@ -132,7 +142,7 @@ def _checked(file: Path, annotation: Any, images: dict[Any, Any], labels: dict[A
         left = top = width = height = math.nan
     if not (math.isfinite(left + top + width + height) and width >= 0 and height >= 0):
         raise _malformed(file, annotation, f"has bbox {annotation.get('bbox')!r}, which is no x, y, width, height")
-    read = {"bbox": [left, top, width, height], "iscrowd": annotation.get("iscrowd") in (1, "1")}
+    read = {"bbox": [left, top, width, height], "iscrowd": annotation.get("iscrowd") == 1}
     return annotation | read | {"label": labels[annotation["category_id"]]}
 
 
