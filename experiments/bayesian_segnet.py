@@ -14,8 +14,7 @@ if __name__ == "__main__":
         options = {
             "size": (90, 120),
             "crop": (64, 96),
-            "epochs": 24,
-            "balance": True,
+            "epochs": 20,
             "overlap": 0,
             "learning_rate": 0.01,
         }

@@ -35,7 +35,7 @@ def augment(
         name: (_moved_boxes if name == "boxes" else _moved)(target, warp, view.tolist())
         for name, target in targets.items()
     }
-    if "depth" in moved:
+    if "depth" in moved and moved["depth"].ndim:
         moved["depth"] /= np.sqrt(zoom.prod())  # what looks larger is nearer
     return _random_light(image, rng), moved
 

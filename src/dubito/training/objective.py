@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
-from dubito.core.labels import known
+from dubito.core.labels import IGNORE, known
 from dubito.core.maps import Maps, resized
 from dubito.core.protocols import Task
 from dubito.nn.losses import median_frequency_weights, overlap_loss
@@ -36,7 +36,8 @@ class Objective(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.tasks, self.recipe, self.processes = model, tasks, recipe, processes
-        self.register_buffer("class_weights", median_frequency_weights(labels) if recipe.balance else None)
+        first = next(iter(tasks.values()))
+        self.register_buffer("class_weights", _class_weights(first, labels) if recipe.balance else None)
         kinds = {head: "classes" if isinstance(task, ClassTask) else "laplace" for head, task in tasks.items()}
         if recipe.task_weights is not None and recipe.task_weights.keys() != tasks.keys():
             raise DubitoError(f"task_weights names {list(recipe.task_weights)}; give one for each of {list(tasks)}.")
@@ -79,3 +80,9 @@ class Objective(nn.Module):
         if self.recipe.overlap and is_map and isinstance(task, ClassTask):
             loss = loss + self.recipe.overlap * overlap_loss(decoded.values[0], targets, self.processes.summed)
         return loss, count
+
+
+def _class_weights(task: Task, labels: Iterable[Tensor]) -> Tensor:
+    if not isinstance(task, ClassTask):
+        raise DubitoError(f"There are no classes to balance for {task.name}; leave balance out.")
+    return median_frequency_weights(each.masked_fill(each == task.ignore_index, IGNORE) for each in labels)
