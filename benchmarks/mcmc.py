@@ -11,6 +11,7 @@ import emcee
 import numpy as np
 import torch
 from pyro.infer import HMC, MCMC
+from torch.distributions import biject_to, constraints
 
 from dubito import mcmc
 
@@ -35,11 +36,19 @@ def with_emcee(target, start: torch.Tensor) -> np.ndarray:
 
 
 def with_pyro(target, start: torch.Tensor) -> np.ndarray:
+    # It cannot tune its step against a wall, so a bounded target is stretched over the line, as in its own models.
+    high = next((high for high in (1.0, 2.0) if not target(start[0] * 0 + high + 0.01, torch).isfinite()), None)
+    back = biject_to(constraints.interval(0.0, high) if high else constraints.real)
+
+    def potential(values: dict[str, torch.Tensor]) -> torch.Tensor:
+        points = back(values["x"])
+        return -target(points, torch) - back.log_abs_det_jacobian(values["x"], points).sum()
+
     # Its default path of 2 pi comes back to its start on a Gaussian, so it gets the length that suits one.
-    kernel = HMC(potential_fn=lambda z: -target(z["x"], torch), full_mass=True, trajectory_length=1.5, jit_compile=True)
+    kernel = HMC(potential_fn=potential, full_mass=True, trajectory_length=1.5, jit_compile=True)
     run = MCMC(kernel, 1000, 300, initial_params={"x": start[0]}, disable_progbar=True)
     run.run()
-    return run.get_samples()["x"][:, None].numpy()
+    return back(run.get_samples()["x"])[:, None].numpy()
 
 
 SAMPLERS = {

@@ -32,8 +32,9 @@ class Pixels(nn.Module):
 
 
 def laplace_torch(model: nn.Module) -> Method:
-    """Its curvature cannot be fitted on maps. Draws from its prior cost the same as from a fitted posterior."""
+    """It is not fitted: draws from its prior around the weights cost the same as from a posterior."""
     peer = laplace.Laplace(Pixels(model), "classification", "all", "diag", prior_precision=1e3)
+    peer.mean = nn.utils.parameters_to_vector(peer.params).detach()
 
     def predict(images: Tensor) -> object:
         draws = peer.predictive_samples(images, pred_type="nn", n_samples=DRAWS)

@@ -27,7 +27,7 @@ samplers = {
 
 figure, grid = Figure((12, 2.6), layout="constrained"), torch.linspace(0.3, 0.8, 200)
 for axes, (name, (samples, weights)) in zip(figure.subplots(1, 5, sharey=True), samplers.items(), strict=True):
-    axes.hist(samples.flatten(), 50, (0.3, 0.8), density=True, weights=weights, color="lightsteelblue")
+    axes.hist(samples.flatten(), bins=50, range=(0.3, 0.8), density=True, weights=weights, color="lightsteelblue")
     axes.plot(grid, Beta(PRIOR, PRIOR).log_prob(grid).exp(), ":", color="grey", label="prior")
     axes.plot(grid, Beta(HEADS + PRIOR, TAILS + PRIOR).log_prob(grid).exp(), color="black", label="posterior")
     axes.axvline(mode, color="firebrick", label="MAP")

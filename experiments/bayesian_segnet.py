@@ -14,7 +14,8 @@ if __name__ == "__main__":
         options = {
             "size": (90, 120),
             "crop": (64, 96),
-            "epochs": 20,
+            "epochs": 24,
+            "balance": True,
             "overlap": 0,
             "learning_rate": 0.01,
         }

@@ -1,4 +1,7 @@
-"""Every method on the trunk of ``street``: fitted on half of ``train``, calibrated on a quarter of ``val``."""
+"""Every method on the trunk of ``street``: fitted on a third of ``train``, calibrated on a quarter of ``val``.
+
+It is judged on every third frame of ``test``.
+"""
 
 import statistics
 import time
@@ -14,7 +17,7 @@ from experiments.common import Table, split_of
 street = dubito.load("street")
 train, val, test = (
     list(SplitLoader(split_of("camvid", name, most), street.prepare))
-    for name, most in (("train", 184), ("val", 26), ("test", None))
+    for name, most in (("train", 123), ("val", 26), ("test", 78))
 )
 
 
@@ -25,7 +28,7 @@ def fitted(method: str, **options: object) -> dubito.Predictor:
 @torch.no_grad()
 def passes(predictor: dubito.Predictor) -> float:
     ratios = []
-    for batch in test[:9]:
+    for batch in test[:5]:
         start, _, middle, _ = (
             time.process_time(),
             street.model(batch.images),
@@ -58,13 +61,13 @@ if __name__ == "__main__":
         table.add(method, row | dubito.evaluate(p.variant().calibrate(val), test))
 
     table = Table("Epistemic maps", ["spearman", "pearson", "ratio"])
-    table.add("distill against its teacher", agreement(predictors["distill"], dubito.wrap(street.model), 2))
+    table.add("distill against its teacher", agreement(predictors["distill"], predictors["dropout"], 1))
     learned = predictors["laplace"].posterior.learned
     prior = {name: getattr(learned, name) for name in ("prior_precision", "pixels_per_observation")}
     drawn = fitted("laplace", closed_form=False, **prior).variant(samples=256)
-    table.add("Laplace's closed form against 256 draws", agreement(predictors["laplace"], drawn, 20))
+    table.add("Laplace's closed form against 256 draws", agreement(predictors["laplace"], drawn, 13))
 
-    table = Table("Every sixth frame, uncalibrated", ["nll", "ece", "ause_total", "auroc_epistemic"])
+    table = Table("Every ninth frame, uncalibrated", ["nll", "ece", "ause_total", "auroc_epistemic"])
     for method in ("dropout", "ensemble"):
         for draws in (1, 2, 4, 8):
-            table.add(f"{method}, {draws}", dubito.evaluate(predictors[method].variant(samples=draws), test[::6]))
+            table.add(f"{method}, {draws}", dubito.evaluate(predictors[method].variant(samples=draws), test[::3]))

@@ -82,7 +82,10 @@ SAMPLES = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.name)
+# The layouts of objects are compared with one another in tests/cli/test_objects.py.
+@pytest.mark.parametrize(
+    "layout", [each for each in LAYOUTS if each.task not in ("detection", "instances")], ids=lambda layout: layout.name
+)
 def test_contract(tmp_path, layout):
     files, target, num_classes = SAMPLES[layout.name]
     build(tmp_path, files)

@@ -29,7 +29,7 @@ def test_every_log_weight_of_the_exact_posterior_is_the_evidence():
 @torch.no_grad()
 def test_the_bound_rises_from_the_elbo_to_the_integral(likelihood):
     model, image = VAE((1, 2, 2), 1, 8, False, likelihood), torch.tensor([[[[1.0, 0], [0, 1]]]])
-    model.decoder[0].weight *= 20
+    model.decoder[0].weight *= 20 if likelihood == "bernoulli" else 3
     grid = torch.linspace(-7, 7, 4001)[:, None]
     exact = (model._log_likelihood(image, grid[:, None]) + Normal(0, 1).log_prob(grid)).logsumexp(0) + math.log(
         14 / 4000

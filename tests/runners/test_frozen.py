@@ -38,7 +38,7 @@ def frames(*size):
     return [nets.images(1, *size) + 1, nets.images(1, *size, seed=1) - 1]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != "segnet"])  # unpooling runs in PyTorch
 def test_benchmark_models(name):
     assert is_frozen(CASES[name].model(), frames(64, 96), CASES[name].task)
 

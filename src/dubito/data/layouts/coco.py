@@ -5,14 +5,15 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 
 from dubito.core.errors import DubitoError, first_line, needs
-from dubito.core.objects import Objects
 from dubito.data.layouts.split import Layout, Options, Record, Split
+
+if TYPE_CHECKING:
+    from dubito.core.objects import Objects
 
 _PATTERNS = ("annotations/*.json", "*.json", "*/*.json")
 _OTHER_KINDS = ("captions", "person_keypoints", "stuff", "panoptic", "image_info", "dubito", "detections")
@@ -33,7 +34,12 @@ class Annotated:
     image: dict[str, Any]
     annotations: list[dict[str, Any]]
 
-    def __call__(self, size: tuple[int, int]) -> Objects:
+    def __call__(self, size: tuple[int, int]) -> "Objects":
+        # Finding and opening a data set does not wait for torch.
+        import torch
+
+        from dubito.core.objects import Objects
+
         stated = self.image.get("height") or size[0], self.image.get("width") or size[1]
         if stated != size:
             raise DubitoError(

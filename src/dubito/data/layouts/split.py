@@ -5,15 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
-from dubito.core.objects import Objects
 from dubito.data.images import read_header, read_image
 from dubito.data.masks import Colour, align, tally
+
+if TYPE_CHECKING:
+    from dubito.core.objects import Objects
 
 Place = TypeVar("Place")
 
@@ -42,7 +44,7 @@ class Record:
     """
 
     source: str
-    target: int | Path | Callable[[tuple[int, int]], Objects]
+    target: "int | Path | Callable[[tuple[int, int]], Objects]"
     clip: str | None = None
     time: float | None = None
     pixels: np.ndarray | None = None
@@ -86,7 +88,7 @@ class Split:
             seen_in = {label: record for record, labels in zip(self.records, found, strict=True) for label in labels}
         if not seen_in:
             raise DubitoError(
-                f"Every label is ignored or missing for {self.records[0].source} and the rest of its split. "
+                f"Every pixel is ignored or unlabelled in {self.records[0].source} and the rest of its split. "
                 "Check the ignore index, or choose a split that has labels."
             )
         if self.task == "regression":
@@ -116,8 +118,8 @@ class Split:
     def _labels(self, record: Record, limit: float) -> list[int]:
         """The classes in a record. Any known depth counts as class 0."""
         target = self.target_of(record)
-        if isinstance(target, Objects) or self.task == "instances":
-            return target.labels.tolist() if isinstance(target, Objects) else [0] * bool(target.any())
+        if self.task in ("detection", "instances"):
+            return target.labels.tolist() if self.task == "detection" else [0] * bool(target.any())
         target = np.ravel(target)
         if self.task == "regression":
             return [0] if np.isfinite(target).any() else []

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
-import torch
 
-from dubito.core.boxes import frame_of
 from dubito.core.errors import DubitoError, first_line
-from dubito.core.objects import Objects
 from dubito.data.files import iter_images
 from dubito.data.layouts.pairing import Folders, find_folders
 from dubito.data.layouts.split import Layout, Options, Record, Split
+
+if TYPE_CHECKING:
+    from dubito.core.objects import Objects
 
 _NAME_LISTS = ("classes.txt", "obj.names")
 _SLACK = 0.1  # by which a coordinate may lie outside the image; more means that it is in pixels
@@ -25,7 +26,13 @@ class TextLabels:
     file: Path
     classes: int | None
 
-    def __call__(self, size: tuple[int, int]) -> Objects:
+    def __call__(self, size: tuple[int, int]) -> "Objects":
+        # Finding and opening a data set does not wait for torch.
+        import torch
+
+        from dubito.core.boxes import frame_of
+        from dubito.core.objects import Objects
+
         lines = self.file.read_text("utf-8-sig", "replace").splitlines() if self.file.is_file() else []
         rows = [self._row(line, number) for number, line in enumerate(lines, 1) if line.strip()]
         labels = torch.tensor([label for label, _ in rows], dtype=torch.long)
