@@ -11,11 +11,6 @@ from dubito.neural_processes.process import KINDS
 X, Y = torch.randn(2, 3, 7, 1, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def lines():
     """Each function is a constant, which one point gives away."""
     while True:

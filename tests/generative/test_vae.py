@@ -12,11 +12,6 @@ from dubito.models import VAE
 from dubito.nn.latent import latent_at, log_density_ratio
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def test_every_log_weight_of_the_exact_posterior_is_the_evidence():
     moments, normals = torch.tensor([0.5, math.log(0.5)]), torch.randn(9, 1)
     log_weights = Normal(latent_at(moments, normals)[:, 0], 1).log_prob(torch.ones(())) + log_density_ratio(

@@ -14,11 +14,6 @@ from dubito.nn import BayesLinear, ConcreteDropout, GaussianPrior, ScaleMixtureP
 from dubito.nn.bayes import ESTIMATORS
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def test_the_priors_have_their_known_values():
     assert GaussianPrior().divergence(torch.ones(1), torch.tensor([0.5])) == pytest.approx(0.81815, abs=1e-5)
     assert ScaleMixturePrior().log_prob(torch.zeros(())) == pytest.approx(4.39039, abs=1e-4)

@@ -19,11 +19,6 @@ from dubito.posteriors.parts.kronecker import as_matrices, as_tensors
 pytestmark = pytest.mark.usefixtures("quick_fits")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def correlation(first, second):
     return torch.stack([first.flatten(), second.flatten()]).corrcoef()[0, 1]
 

@@ -16,11 +16,6 @@ from dubito.predictor import lessons
 pytestmark = pytest.mark.usefixtures("quick_fits")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def with_statistics(model):
     model.train()(torch.randn(4, 3, 12, 16) + torch.randn(()))
     return model.eval()
