@@ -31,7 +31,7 @@ def listed(found: ObjectPrediction, predictor: Predictor) -> dict[str, list[dict
         entry |= {"box_std": [round(each, 4) for each in stds[index]]}
         entry |= {name: round(values[index], 6) for name, values in columns.items()}
         if found.mask_patches is not None:
-            entry["segmentation"] = run_lengths(found.only(slice(index, index + 1)).masks[0] >= 0.5)
+            entry["segmentation"] = run_lengths(found.mask_of(index) >= 0.5)
         entries.append(entry)
     has_masks = found.mask_patches is not None
     return {"detections": entries} | (

@@ -133,6 +133,10 @@ class ObjectPrediction(Prediction):
         }
         return means if self.image_novelty is None else means | {"novelty": self.image_novelty}
 
+    def mask_of(self, index: int) -> Tensor:
+        """One object's (H, W) mask, without the memory that all of ``masks`` would take."""
+        return self.only(slice(index, index + 1)).masks[0]
+
     def only(self, kept: Tensor | slice) -> Self:
         """The objects that these indices or truth values pick."""
         return self.map(lambda values: values[kept])

@@ -27,7 +27,7 @@ class MeanAveragePrecision:
         self._by_masks &= found.mask_patches is not None and truth.masks is not None
         self._most_objects = max(self._most_objects, len(truth.boxes))
         for index, (box, label, score) in enumerate(zip(found.boxes, found.labels, found.confidence, strict=True)):
-            mask = found.only(slice(index, index + 1)).masks[0] >= 0.5 if self._by_masks else None
+            mask = found.mask_of(index) >= 0.5 if self._by_masks else None
             self._found.append(self._entry(len(self._found), box, label, mask) | {"score": float(score)})
         for index, (box, label, crowd) in enumerate(zip(truth.boxes, truth.labels, truth.crowd, strict=True)):
             mask = truth.masks[index] if self._by_masks and truth.masks is not None else None

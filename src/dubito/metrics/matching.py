@@ -52,7 +52,7 @@ def _overlaps(found: ObjectPrediction, truth: Objects) -> Tensor:
         return overlaps
     areas = truth.masks.sum((1, 2))
     for index in range(len(overlaps)):
-        mask, near = found.only(slice(index, index + 1)).masks[0] >= 0.5, overlaps[index] > 0
+        mask, near = found.mask_of(index) >= 0.5, overlaps[index] > 0
         shared = (truth.masks[near] & mask).sum((1, 2))
         overlaps[index, near] = shared / (areas[near] + mask.sum() - shared).clamp(min=1)
     return overlaps

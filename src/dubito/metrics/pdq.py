@@ -92,7 +92,7 @@ def _pixel_probs(found: ObjectPrediction) -> Iterator[tuple[Window, np.ndarray]]
         left, top, right, bottom = np.clip(np.add(np.floor(extent), [0, 0, 1, 1]), 0, [width, height] * 2).astype(int)
         window, xs, ys = (slice(top, bottom), slice(left, right)), np.arange(left, right), np.arange(top, bottom)
         if found.mask_patches is not None:
-            probs = found.only(slice(index, index + 1)).masks[0][window].cpu().double().numpy()
+            probs = found.mask_of(index)[window].cpu().double().numpy()
         elif not covariance.any():
             probs = np.outer(
                 *((np.minimum(at + 1, box[n + 2]) - np.maximum(at, box[n])).clip(0, 1) for n, at in ((1, ys), (0, xs)))

@@ -113,7 +113,7 @@ class _Scene:
             distances = np.square((places - box.mean(0)) / np.maximum((box[1] - box[0]) / 2, 0.5)).sum(0) / 2
             strays.append(np.bincount(cells, np.where(distances > 1.1, 100, distances).ravel() / 2))
             if found.mask_patches is not None:
-                covered.append(np.bincount(cells, found.only(slice(index, index + 1)).masks[0].numpy().ravel()))
+                covered.append(np.bincount(cells, found.mask_of(index).numpy().ravel()))
         self.strays, self.covered = (np.reshape(each, (-1, self.count)) for each in (strays, covered))
         self.explained = cache(self._explained)
         node_boxes = torch.from_numpy(np.stack([self._box(self.cells_of(node)) for node in tree.nodes]))

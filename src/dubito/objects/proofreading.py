@@ -74,4 +74,4 @@ def _masks(prediction: ObjectPrediction) -> Iterator[tuple[int, Tensor]]:
     """One at a time: hundreds at full size would take gigabytes."""
     if prediction.batch_size != 1:
         raise DubitoError(f"The prediction is for {prediction.batch_size} images; give one of them, as out[0].")
-    return ((index, prediction.only(slice(index, index + 1)).masks[0]) for index in range(len(prediction.boxes)))
+    return ((index, prediction.mask_of(index)) for index in range(len(prediction.boxes)))

@@ -27,7 +27,7 @@ def with_objects(
     for index in reversed(range(len(boxes))):
         shade = colour(1 + (index if has_masks else labels[index]))
         if has_masks:
-            share = found.only(slice(index, index + 1)).masks[0].numpy() * 0.55 * float(found.count[index])
+            share = found.mask_of(index).numpy() * 0.55 * float(found.count[index])
             where = share > 0
             picture[where] = picture[where] + share[where, None] * (np.array(shade) - picture[where])
         corners = (boxes[index].reshape(2, 2) * _FINE).round().astype(int).tolist()

@@ -55,15 +55,14 @@ class Progress:
         """Without an ``error`` on held-out data, the latest epoch is the best."""
         if step.ends_epoch:
             self.rows.append({"epoch": step.epoch, "loss": step.loss, **(step.val or {})})
-            if error is None or error <= self.least_error or not self.best:
+            is_best = error is None or error <= self.least_error or not self.best
+            if is_best:
                 self.least_error = math.inf if error is None else error
                 self.best = {name: each.clone() for name, each in self.loop.objective.model.state_dict().items()}
-                # The state comes first: a folder with a predictor and no state is a finished run.
-                self._write_state()
-                if self.out:
-                    self.save(self.out)
-            else:
-                self._write_state()
+            # The state comes first: a folder with a predictor and no state is a finished run.
+            self._write_state()
+            if is_best and self.out:
+                self.save(self.out)
             self._write_curves(with_plots=step.done == step.total)
         elif time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
             self._write_state()
