@@ -1,6 +1,6 @@
 """Video files as a stream of upright RGB frames with their real times, and the way back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -35,7 +35,8 @@ class Frame:
 class VideoReader:
     """One pass over a video's frames. A damaged file gives every frame that decodes, and then an error.
 
-    `fps` is the average rate. `frame_count` is what the file declares, or None.
+    `fps` is the average rate. `frame_count` is what the file declares, or None; `likely_count` goes by the declared
+    length where it is None. `decoded` counts the frames so far.
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -63,6 +64,8 @@ class VideoReader:
         if self._format == "mov" and count:  # The header also counts frames that an edit list trims away.
             count = sum(not entry.is_discard for entry in self._stream.index_entries)
         self.frame_count = count or None
+        self.likely_count = count or round((self._container.duration or 0) / av.time_base * self.fps)
+        self.decoded = 0
 
     def __enter__(self) -> Self:
         return self
@@ -75,9 +78,13 @@ class VideoReader:
 
     def share_read(self, frame: Frame) -> float:
         """Of the declared length, up to and including `frame`; 0 if the file declares none."""
-        return min(1, (frame.index + 1) / self.frame_count) if self.frame_count else 0
+        return min(1, (frame.index + 1) / self.likely_count) if self.likely_count else 0
 
     def __iter__(self) -> Iterator[Frame]:
+        return self.frames()
+
+    def frames(self, is_wanted: Callable[[int], bool] = lambda index: True) -> Iterator[Frame]:
+        """Those that are not wanted are still decoded, since only that numbers every frame for certain."""
         reformatter = VideoReformatter()
         count, time, origin = 0, -1 / self.fps, None
         damage = None
@@ -91,8 +98,10 @@ class VideoReader:
             else:
                 time += 1 / self.fps
                 origin = None if frame.time is None else frame.time - time
-            rgb = reformatter.reformat(frame, format="rgb24", interpolation=_EXACT).to_ndarray()
-            yield Frame(np.ascontiguousarray(np.rot90(rgb, round(frame.rotation / 90))), count, time)
+            self.decoded = count + 1
+            if is_wanted(count):
+                rgb = reformatter.reformat(frame, format="rgb24", interpolation=_EXACT).to_ndarray()
+                yield Frame(np.ascontiguousarray(np.rot90(rgb, round(frame.rotation / 90))), count, time)
             count += 1
         if damage or not count:
             raise DubitoError(f"{self.path} {damage or 'has no frames'}. Copy or export it again.")
