@@ -21,15 +21,16 @@ def flat(colour, height=32, width=48):
     return np.full((height, width, 3), colour, np.uint8)
 
 
-def encode(path, images, *, codec="libx264", first=0, rotation=0, tags=None, sound_seconds=0):
+def encode(path, images, *, codec="libx264", first=0, rotation=0, mirror=False, aspect=1, tags=None, sound_seconds=0):
     """A 30 fps video made without VideoWriter. In mp4, a negative `first` is trimmed by an edit list."""
     options = {"movflags": "+faststart"} if path.suffix == ".mp4" else {}
     with av.open(str(path), "w", container_options=options) as container:
         stream = container.add_stream(codec, rate=30, options={"g": "10"})
         stream.height, stream.width = images[0].shape[:2]
         sound = container.add_stream("pcm_s16le", rate=8000, layout="mono") if sound_seconds else None
-        if rotation:
-            stream.set_display_rotation(rotation)
+        stream.codec_context.sample_aspect_ratio = Fraction(aspect)
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
         if tags:
             stream.codec_context.colorspace, stream.codec_context.color_range = tags
         for index, image in enumerate(images):
@@ -59,13 +60,53 @@ def test_containers_give_every_frame_from_time_zero(tmp_path, name):
     assert [frame.time for frame in frames] == pytest.approx(np.arange(60) / 30, abs=1e-3)
 
 
+@pytest.mark.parametrize("mirror", [False, True])
 @pytest.mark.parametrize("rotation, corner", [(0, (0, 0)), (90, (-1, 0)), (180, (-1, -1)), (-90, (0, -1))])
-def test_rotation_tag(tmp_path, rotation, corner):
+def test_display_matrix(tmp_path, rotation, corner, mirror):
     image = flat(0)
     image[:8, :8] = 255
-    (frame,) = read(encode(tmp_path / "a.mp4", [image], rotation=rotation))
+    (frame,) = read(encode(tmp_path / "a.mp4", [image], rotation=rotation, mirror=mirror))
     assert frame.image.shape == ((48, 32, 3) if rotation % 180 else (32, 48, 3))
-    assert frame.image[corner].min() > 200
+    assert (frame.image[:, ::-1] if mirror else frame.image)[corner].min() > 200
+
+
+@pytest.mark.parametrize("aspect, rotation, size", [("4/3", 0, (32, 64)), ("8/9", 0, (32, 43)), ("4/3", 90, (64, 32))])
+def test_pixels_come_out_square(tmp_path, aspect, rotation, size):
+    (frame,) = read(encode(tmp_path / "a.mp4", [flat(COLOUR)], aspect=aspect, rotation=rotation))
+    assert frame.image.shape[:2] == size
+    assert np.abs(frame.image - np.array(COLOUR)).max() <= 3
+
+
+@pytest.mark.parametrize(
+    "layout, colour_range, levels",
+    [
+        ("gray", 2, [0, 51, 255]),
+        ("gray16le", 2, [0, 13107, 65535]),
+        ("yuv420p10le", 1, [64, 239, 940]),
+        ("yuv420p10le", 2, [0, 205, 1023]),
+    ],
+)
+def test_grey_and_deep_video(tmp_path, layout, colour_range, levels):
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("ffv1", rate=30, width=64, height=32, pix_fmt=layout, color_range=colour_range)
+        for level in levels:
+            frame = av.VideoFrame(64, 32, layout)
+            frame.color_range = colour_range
+            for plane, value in zip(frame.planes, (level, 512, 512), strict=False):
+                np.frombuffer(plane, np.uint8 if layout == "gray" else "<u2")[:] = value
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    for frame, grey in zip(read(tmp_path / "a.mkv"), (0, 51, 255), strict=True):
+        assert np.abs(frame.image.astype(int) - grey).max() <= 1
+
+
+def test_colours_that_ffmpeg_cannot_convert_are_named(tmp_path):
+    with av.open(str(tmp_path / "ictcp.mp4"), "w") as container:
+        stream = container.add_stream("libx264", rate=30, width=48, height=32, colorspace=14)
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((48, 48), np.uint8), format="yuv420p")))
+        container.mux(stream.encode(None))
+    with pytest.raises(DubitoError, match=r"ictcp.mp4 .* RGB"):
+        read(tmp_path / "ictcp.mp4")
 
 
 @pytest.mark.parametrize("matrix, red, blue", [(1, 0.2126, 0.0722), (6, 0.299, 0.114), (9, 0.2627, 0.0593)])

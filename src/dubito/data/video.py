@@ -25,7 +25,7 @@ _BT709 = 1  # FFmpeg's code for the matrix, the primaries and the transfer curve
 
 @dataclass(frozen=True)
 class Frame:
-    """An upright (H, W, 3) uint8 RGB `image`, shown `time` seconds after the first frame."""
+    """An upright (H, W, 3) uint8 RGB `image` of square pixels, shown `time` seconds after the first frame."""
 
     image: np.ndarray
     index: int
@@ -57,6 +57,7 @@ class VideoReader:
             self.close()
             raise DubitoError(f"{path} has no video track that can be decoded. Convert it to H.264 mp4.")
         self._stream = streams[0]
+        self._pixel_aspect = self._stream.sample_aspect_ratio or 1
         self._format = self._container.format.name.split(",")[0]
         average_rate = self._container.duration and self._stream.average_rate  # A raw stream always says 25.
         self.fps = float(average_rate or self._stream.guessed_rate or _DEFAULT_FPS)
@@ -100,11 +101,21 @@ class VideoReader:
                 origin = None if frame.time is None else frame.time - time
             self.decoded = count + 1
             if is_wanted(count):
-                rgb = reformatter.reformat(frame, format="rgb24", interpolation=_EXACT).to_ndarray()
-                yield Frame(np.ascontiguousarray(np.rot90(rgb, round(frame.rotation / 90))), count, time)
+                yield Frame(self._as_shown(frame, reformatter), count, time)
             count += 1
         if damage or not count:
             raise DubitoError(f"{self.path} {damage or 'has no frames'}. Copy or export it again.")
+
+    def _as_shown(self, frame: av.VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
+        width = max(1, round(frame.width * self._pixel_aspect))
+        try:
+            rgb = reformatter.reformat(frame, width, format="rgb24", interpolation=_EXACT).to_ndarray()
+        except av.FFmpegError as error:
+            raise DubitoError(
+                f"{self.path} has frames that FFmpeg cannot turn into RGB ({error.strerror}). "
+                "Export it with BT.709 colours."
+            ) from error
+        return np.ascontiguousarray(_upright(rgb, frame))
 
     def _decode(self) -> Iterator[av.VideoFrame | str]:
         """Frames, and a few words in their place wherever some are lost."""
@@ -139,6 +150,18 @@ class VideoReader:
         elif self._format == "matroska":  # The length of the longest track, which may be the sound.
             declared = (self._container.duration or 0) / av.time_base
         return f"{declared:.2f} s" if declared - seconds > max(0.25, 3 / self.fps) else None
+
+
+def _upright(pixels: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
+    """By the whole display matrix: `frame.rotation` takes a mirror image for half a turn."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return pixels
+    # Where a step to the right, and a step down, lead on the screen.
+    steps = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2].astype(float)
+    if abs(steps[0, 1]) > abs(steps[0, 0]):
+        pixels, steps = pixels.swapaxes(0, 1), steps[::-1]
+    return pixels[:: -1 if steps[1, 1] < 0 else 1, :: -1 if steps[0, 0] < 0 else 1]
 
 
 class VideoWriter:
