@@ -76,10 +76,15 @@ def _library_of(thing: object) -> str | None:
 def _outline(model: nn.Module) -> list[object]:
     """Every module's class, plain settings and tensor shapes: users often edit a model after creating it."""
 
-    def is_setting(name: str, value: object) -> bool:
-        parts = value if isinstance(value, tuple) else (value,)
-        plain = all(isinstance(part, (bool, int, float, str)) for part in parts)
-        return plain and not name.startswith("_") and name not in ("training", "name_or_path")
+    def settings(module: nn.Module) -> dict[str, tuple[object, ...]]:
+        # What was a tuple comes back from JSON as a list.
+        values = {name: tuple(v) if isinstance(v, (tuple, list)) else (v,) for name, v in vars(module).items()}
+        return {
+            name: parts
+            for name, parts in values.items()
+            if parts and all(isinstance(part, (bool, int, float, str)) for part in parts)
+            if not name.startswith("_") and name not in ("training", "name_or_path")
+        }
 
     modules = [
         (
@@ -90,7 +95,7 @@ def _outline(model: nn.Module) -> list[object]:
                 for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
                 if _library_of(hook) is None
             ],
-            {k: v for k, v in vars(module).items() if is_setting(k, v)},
+            settings(module),
         )
         for name, module in model.named_modules()
     ]

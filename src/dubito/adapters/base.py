@@ -1,5 +1,6 @@
 """What an adapter offers. Each is a module with these functions."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -7,6 +8,9 @@ from typing import Any, Protocol
 from torch import nn
 
 from dubito.data.preprocess import Preprocess
+
+# Where a library sets only an image's shorter side, the longer is limited to this many times that.
+WIDEST = 4
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,14 @@ class Hints:
     method: str = "dropout"
     options: Mapping[str, Any] = field(default_factory=dict)
     sites: Mapping[str, Any] = field(default_factory=dict)
+
+
+def short_names(labels: Mapping[int, str], count: int) -> list[str]:
+    """The name of each of ``count`` classes: the first of a label's synonyms, unless another label starts with it."""
+    firsts = {index: label.partition(",")[0] for index, label in labels.items()}
+    uses = Counter(firsts.values())
+    names = {index: first if uses[first] == 1 else labels[index] for index, first in firsts.items()}
+    return [names.get(index, "N/A") for index in range(count)]
 
 
 class Adapter(Protocol):

@@ -1,13 +1,13 @@
 """timm classifiers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 from torch import nn
 
-from dubito.adapters.base import Hints
+from dubito.adapters.base import Hints, short_names
 from dubito.core.modules import input_channels
 from dubito.data.preprocess import Preprocess
 from dubito.models.timm_names import known_timm_name
@@ -24,17 +24,18 @@ def hints(model: Any) -> Hints:
     if not hasattr(model, "pretrained_cfg"):
         return Hints()
     data = resolve_model_data_config(model)
+    preprocess = preprocess_of(data, input_channels(model), _fixed_size(model))
+    return Hints("classification", preprocess, _class_names(model))
+
+
+def preprocess_of(data: Mapping[str, Any], channels: int | None, size: tuple[int, int] | None = None) -> Preprocess:
+    """From timm's data config."""
     mean, std = data["mean"], data["std"]
-    if input_channels(model) == 1:
+    if channels == 1:
         mean, std = [sum(mean) / len(mean)], [sum(std) / len(std)]
-    size = _fixed_size(model) or data["input_size"][1:]
     crop = None if data["crop_mode"] == "squash" else data["crop_pct"]
     interpolation = "bicubic" if data["interpolation"] == "bicubic" else "bilinear"
-    names = model.pretrained_cfg.get("label_names")
-    if names is None and (subset := infer_imagenet_subset(model)):
-        names = [text.partition(",")[0] for text in ImageNetInfo(subset).label_descriptions()]
-    names = names if names and len(names) == getattr(model, "num_classes", 0) else None
-    return Hints("classification", Preprocess(size, mean, std, crop, interpolation), names)
+    return Preprocess(size or data["input_size"][1:], mean, std, crop, interpolation)
 
 
 def configs(model: Any) -> Iterable[dict[str, Any]]:
@@ -57,6 +58,17 @@ def build(config: dict[str, Any]) -> nn.Module:
     return timm.create_model(
         known_timm_name(config["name"]), **{name: config[name] for name in _OPTIONS if name in config}
     )
+
+
+def _class_names(model: Any) -> list[str] | None:
+    names, count = model.pretrained_cfg.get("label_names"), getattr(model, "num_classes", 0)
+    if names is None and (subset := infer_imagenet_subset(model)):
+        names = ImageNetInfo(subset).label_descriptions()
+    if not names:
+        return None
+    # A mapping may have gaps, and its keys are text if it came from JSON.
+    labels = {int(index): name for index, name in (names.items() if isinstance(names, dict) else enumerate(names))}
+    return short_names(labels, count) if max(labels) + 1 == count else None
 
 
 def _fixed_size(model: nn.Module) -> tuple[int, int] | None:

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 from torchvision import models
+from torchvision.ops import FrozenBatchNorm2d
 
-from dubito.adapters.base import Hints
+from dubito.adapters.base import WIDEST, Hints
 from dubito.core.errors import DubitoError
 from dubito.data.preprocess import Preprocess
 from dubito.tasks.detectors import is_torchvision_detector
@@ -19,6 +20,12 @@ from dubito.tasks.detectors import is_torchvision_detector
 _CONFIGS: "WeakKeyDictionary[nn.Module, dict[str, Any]]" = WeakKeyDictionary()
 _BOX_SITES = r"roi_heads\.box_predictor|head\.\w+\.(cls_logits|bbox_reg|module_list\.\d+)"
 _MASK_SITES = r"roi_heads\.mask_predictor\.mask_fcn_logits"
+# What a builder changes when it is given its default weights.
+_AS_PUBLISHED: dict[str, dict[str, Any]] = {
+    "googlenet": {"transform_input": True, "aux_logits": False, "init_weights": False},
+    "inception_v3": {"transform_input": True, "init_weights": False},
+    "vit_h_14": {"image_size": 518},
+}
 
 
 def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints]:
@@ -26,20 +33,26 @@ def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Mod
         raise DubitoError(f"torchvision has no classifier, segmenter or detector called {name!r}; try 'resnet18'.")
     weights = models.get_model_weights(name).DEFAULT
     names = weights.meta["categories"]
-    config = {"name": name, "num_classes": num_classes or len(names)}
-    model = build(config)
+    config = {"name": name, "num_classes": num_classes or len(names), "as_published": True}
     if pretrained:
-        _CONFIGS[model := models.get_model(name, weights=weights)] = config
+        model = models.get_model(name, weights=weights)
         if getattr(model, "aux_classifier", None) is not None:
             model.aux_classifier = None
-    transform, task = weights.transforms(), hints(model).task
+        frozen = next((each for each in model.modules() if isinstance(each, FrozenBatchNorm2d)), None)
+        _CONFIGS[model] = config | ({"frozen_eps": frozen.eps} if frozen else {})
+    else:
+        model = build(config)
+    own = replace(hints(model), class_names=names if config["num_classes"] == len(names) else None)
     if is_torchvision_detector(model):
-        return model, replace(hints(model), class_names=names if config["num_classes"] == len(names) else None)
-    size, crop = None, None
-    if task == "classification":
-        size, crop = transform.crop_size * 2, transform.crop_size[0] / transform.resize_size[0]
-    preprocess = Preprocess(size, transform.mean, transform.std, crop, transform.interpolation.value)
-    return model, Hints(task, preprocess, names if config["num_classes"] == len(names) else None)
+        return model, own
+    transform = weights.transforms()
+    side = transform.resize_size[0]
+    preprocess = Preprocess(None, transform.mean, transform.std, interpolation=transform.interpolation.value)
+    if own.task == "classification":
+        preprocess = replace(preprocess, size=transform.crop_size * 2, crop=transform.crop_size[0] / side)
+    else:
+        preprocess = replace(preprocess, size=(side, WIDEST * side), keep_aspect=True)
+    return model, replace(own, preprocess=preprocess)
 
 
 def hints(model: Any) -> Hints:
@@ -64,6 +77,11 @@ def configs(model: nn.Module) -> Iterable[dict[str, Any]]:
 def build(config: dict[str, Any]) -> nn.Module:
     builder = models.get_model_builder(config["name"])
     offline = {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
-    model = builder(num_classes=config["num_classes"], **offline)
+    published = _AS_PUBLISHED.get(config["name"], {}) if config.get("as_published") else {}
+    model = builder(num_classes=config["num_classes"], **offline, **published)
+    if "frozen_eps" in config:  # Most detectors freeze their batch norm only when they download weights.
+        for name, module in list(model.named_modules()):
+            if isinstance(module, nn.BatchNorm2d):
+                model.set_submodule(name, FrozenBatchNorm2d(module.num_features, config["frozen_eps"]))
     _CONFIGS[model] = config
     return model

@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
+from PIL import Image
 from torch import nn
 
-from dubito.adapters.base import Hints
+from dubito.adapters.base import WIDEST, Hints, short_names
+from dubito.adapters.timm import preprocess_of
 from dubito.core.errors import DubitoError
-from dubito.data.preprocess import IMAGENET_MEAN, IMAGENET_STD, Preprocess
+from dubito.data.preprocess import Preprocess
 
 _HEADS = {
     "ForImageClassification": "classification",
@@ -23,15 +25,23 @@ _HEADS = {
 _SOFTMAX_DETECTORS = ("detr", "table-transformer", "yolos")
 _DETECTOR_HEADS = ("class_labels_classifier", "bbox_predictor", "class_embed", "bbox_embed")
 _NOISY_LAYERS = 2
-# Settings that make transformers fetch weights or code while it builds a model.
+# Settings that make transformers fetch weights or code or open files, and one that gives settings other names.
 _FETCHING = {
     "auto_map",
     "attn_implementation",
     "experts_implementation",
     "use_pretrained_backbone",
+    "use_timm_backbone",
     "backbone",
+    "backbone_kwargs",
+    "model_args",
+    "name_or_path",
+    "attribute_map",
 }
-_BICUBIC = 3
+_LABELS = ("id2label", "label2id")
+_SHARP = (Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
+# These two stand in the code of LeViT's and ConvNeXt's processors, not in their settings.
+_LEVIT_SHARE, _UNCROPPED_FROM = 224 / 256, 384
 
 
 def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints]:
@@ -55,33 +65,29 @@ def hints(model: Any) -> Hints:
     if head is None:
         return Hints()
     task, config = _HEADS[head], model.config
-    names = [config.id2label[index].partition(",")[0] for index in sorted(config.id2label)]
+    is_named = task != "regression" and config.id2label and config.id2label.get(0) != "LABEL_0"
+    names = short_names(config.id2label, config.num_labels) if is_named else None
     if task == "detection":
-        names = [config.id2label.get(index, "N/A") for index in range(config.num_labels)]
-        names = [] if names[0] == "LABEL_0" else names
         outputs = "logits" if config.model_type in _SOFTMAX_DETECTORS else "sigmoid_logits"
         layers = [name for name, _ in model.named_modules() if re.fullmatch(r"(.*\.)?decoder\.layers\.\d+", name)]
         has_dropout = bool(getattr(config, "dropout", 0))
         sites = {"within": layers[-_NOISY_LAYERS:]} if layers and has_dropout else {"detection": _heads(model)}
         # Queries are trained not to repeat one another.
-        return Hints(
-            task, _preprocess(config.name_or_path, task), names or None, outputs, options={"nms_iou": 1.0}, sites=sites
-        )
-    return Hints(
-        task,
-        _preprocess(config.name_or_path, task),
-        None if task == "regression" or names[0] == "LABEL_0" else names,
-        ignore_index=getattr(config, "semantic_loss_ignore_index", None),
-    )
+        return Hints(task, _preprocess(config, task), names, outputs, options={"nms_iou": 1.0}, sites=sites)
+    ignore_index = getattr(config, "semantic_loss_ignore_index", None)
+    return Hints(task, _preprocess(config, task), names, ignore_index=ignore_index)
 
 
 def configs(model: Any) -> Iterable[dict[str, Any]]:
     if head := _head(type(model).__name__):
-        yield {"head": head, "options": _offline(json.loads(model.config.to_json_string(use_diff=False)))}
+        options = json.loads(model.config.to_json_string(use_diff=False))
+        # Some kinds of model have several classes for one head.
+        yield {"head": head, "options": _offline(options | {"architectures": [type(model).__name__]})}
 
 
 def build(config: dict[str, Any]) -> nn.Module:
-    settings = transformers.AutoConfig.for_model(**_offline(config["options"]))
+    options = _offline(config["options"])
+    settings = transformers.CONFIG_MAPPING[options.pop("model_type")].from_dict(options)
     return getattr(transformers, f"AutoModel{_head(config['head'])}").from_config(settings, trust_remote_code=False)
 
 
@@ -98,35 +104,63 @@ def _heads(model: nn.Module) -> list[str] | str:
 
 
 def _offline(options: dict[str, Any]) -> dict[str, Any]:
+    """Without whatever could name a repository, a file or code."""
+
+    def is_safe(name: str, value: object) -> bool:
+        if name.startswith("_") or (isinstance(value, str) and re.search(r"[:/\\]", value)):
+            return False
+        # A bare name is built by timm itself.
+        return name not in _FETCHING or (name, options.get("model_type")) == ("backbone", "timm_backbone")
+
     return {
-        name: _offline(value) if isinstance(value, dict) else value
+        name: _offline(value) if isinstance(value, dict) and name not in _LABELS else value
         for name, value in options.items()
-        if name not in _FETCHING and not name.startswith("_")
+        if is_safe(name, value)
     }
 
 
-def _preprocess(source: str, task: str) -> Preprocess | None:
-    if not source or (Path(source).is_dir() and not (Path(source) / "preprocessor_config.json").exists()):
+def _preprocess(config: Any, task: str) -> Preprocess | None:
+    channels = getattr(config, "num_channels", 3)
+    if not config.name_or_path:
         return None
     try:
-        processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False).to_dict()
-    except OSError:
+        processor = transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
+        # Processors scale, shift and normalise in many ways, all of them linear.
+        black, white = (_level(processor, colour, channels) for colour in ("black", "white"))
+    except (OSError, ValueError):  # There is none, or it is for other channels than the model's.
         return None
-    mean, std = (0.0,) * 3, (1.0,) * 3
-    if processor.get("do_normalize"):
-        mean, std = processor.get("image_mean", IMAGENET_MEAN), processor.get("image_std", IMAGENET_STD)
-    size, crop = _size(processor.get("size")), None
-    if task == "detection" and size and processor["size"].get("shortest_edge"):
-        return Preprocess((size[0], processor["size"].get("longest_edge") or 2 * size[0]), mean, std, keep_aspect=True)
-    if task == "classification" and size:
-        if processor.get("do_center_crop") and (kept := _size(processor.get("crop_size"))):
-            size, crop = kept, min(1.0, kept[0] / size[0])
-        elif processor["size"].get("shortest_edge") and size[0] < 384:
-            crop = processor.get("crop_pct") or 1.0
-    return Preprocess(size, mean, std, crop, "bicubic" if processor.get("resample") == _BICUBIC else "bilinear")
+    settings = processor.to_dict()
+    if "data_config" in settings:
+        return preprocess_of(settings["data_config"], channels)
+    mean, std = (tuple((each / (white - black)).round(6).tolist()) for each in (0 - black, 1))
+    interpolation = "bicubic" if settings.get("resample") in _SHARP else "bilinear"
+    return Preprocess(mean=mean, std=std, interpolation=interpolation, **_geometry(settings, task))
 
 
-def _size(size: dict[str, int] | None) -> tuple[int, int] | None:
-    if size and size.get("height"):
+def _level(processor: Any, colour: str, channels: int) -> np.ndarray:
+    """The model's input in each channel, for an image of one colour."""
+    image = Image.new("L" if channels == 1 else "RGB", (64, 64), colour)
+    pixels = processor(image, return_tensors="pt")["pixel_values"][0].double().numpy()
+    return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2]
+
+
+def _geometry(settings: dict[str, Any], task: str) -> dict[str, Any]:
+    """The options of ``Preprocess`` that resize and crop. Only classifiers are cropped: a map covers the image."""
+    given = settings.get("size") or {}
+    size = _size(given)
+    if not size or not settings.get("do_resize", True):
+        return {}
+    if task != "classification":
+        if "shortest_edge" not in given:
+            return {"size": size}
+        return {"size": (size[0], given.get("longest_edge") or WIDEST * size[0]), "keep_aspect": True}
+    share = _LEVIT_SHARE if settings["image_processor_type"].startswith("Levit") else settings.get("crop_pct") or 1.0
+    if settings.get("do_center_crop") and (kept := _size(settings.get("crop_size") or {})):
+        return {"size": kept, "crop": min(1.0, share * kept[0] / size[0])}
+    return {"size": size, "crop": share if "shortest_edge" in given and size[0] < _UNCROPPED_FROM else None}
+
+
+def _size(size: dict[str, int]) -> tuple[int, int] | None:
+    if size.get("height"):
         return size["height"], size["width"]
-    return (size["shortest_edge"],) * 2 if size and size.get("shortest_edge") else None
+    return (size["shortest_edge"],) * 2 if size.get("shortest_edge") else None
