@@ -13,17 +13,15 @@ import numpy as np
 import pytest
 import torch
 from cli.conftest import photo, run, tiny  # noqa: F401
-from objects.scenes import grouped
 from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 
 import dubito
-from dubito.batch.detections import listed, write_detections
-from dubito.batch.results import Entry
 from dubito.data.video import VideoReader, VideoWriter
 from dubito.metrics.calibration import CalibrationHistogram
 from dubito.metrics.grading import grade
+from dubito.objects.proofreading import Doubt
 from dubito.report.overlay import Painter
 
 # ruff: noqa: F811
@@ -183,10 +181,9 @@ def test_evaluate_and_shift_keep_names_as_text(run, tiny, photo):
     assert {row["model"] for row in rows("dubito-shift/shift.csv")} == {f"'{ODD}.py:segmenter"}
 
 
-def test_the_proofreading_list_keeps_names_as_text(tmp_path):
-    one, two = (
-        [(box, [0.9], [[1]]) for box in boxes] for boxes in ([[5, 5, 45, 15]], [[5, 5, 24, 15], [26, 5, 45, 15]])
-    )
-    row = listed(grouped([two, one, one, one]), dubito.wrap(nn.Identity(), "instances", "none", class_names=[ODD]))
-    write_detections(tmp_path, [Entry(ODD, f"{ODD}.png", False, [], False, [row | {"frame": 0}], True)])
-    assert [(row["source"], row["kind"]) for row in rows(tmp_path / "proofreading.csv")] == [(f"./{ODD}.png", "merge")]
+def test_the_proofreading_list_keeps_names_as_text(run, photo, monkeypatch):
+    monkeypatch.setattr("dubito.batch.detections.likely_mistakes", lambda _: [Doubt("merge", (1,), 0.25, (0, 0, 9, 9))])
+    Path("net.py").write_text("from dubito.models import EmbeddingFPN\nbuild = lambda: EmbeddingFPN('test_resnet')")
+    photo(f"{ODD}.png", size=(32, 32))
+    run("predict . --out out --model net.py:build --method none")
+    assert [(row["source"], row["kind"]) for row in rows("out/proofreading.csv")] == [(f"./{ODD}.png", "merge")]
