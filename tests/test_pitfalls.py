@@ -172,7 +172,7 @@ def test_evaluate_and_shift_keep_names_as_text(run, tiny, photo):
     Path("data/masks").mkdir()
     Image.fromarray(PIXELS[..., 0] % 4).save(f"data/masks/{ODD}.png")
     Path("net.py").rename(f"{ODD}.py")
-    names = ",".join(f"=cmd<script>'\"$x^${number}" for number in range(4))
+    names = ",".join(f"{ODD.replace(',', '')}{number}" for number in range(4))
     options = ["--task", "segmentation", "--model", f"{ODD}.py:segmenter", "--class-names", names]
     run("evaluate --data data --json m.json", *options)
     assert f"{ODD}.png" in Page("m.html").text

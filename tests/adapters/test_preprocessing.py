@@ -34,6 +34,9 @@ def assert_prepares(preprocess, image, expected):
         {"crop_pct": 0.875, "interpolation": "bilinear"},
         {"crop_pct": 0.95, "test_input_size": (3, 96, 96), "mean": (0.5,) * 3, "std": (0.5,) * 3},
         {"crop_pct": 1.0, "crop_mode": "squash"},
+        {"crop_pct": 0.9, "crop_mode": "squash"},
+        {"crop_pct": 1.0, "crop_mode": "border"},
+        {"crop_pct": 1.15},
         {"crop_pct": 1.0, "crop_mode": "squash", "input_size": (3, 64, 48)},
     ],
 )
@@ -87,6 +90,9 @@ PROCESSORS = [
     ("ViT", {"size": BOX, "rescale_factor": 1 / 127.5, "image_mean": 1.0, "image_std": 1.0}),
     ("EfficientNet", {"size": BOX, "include_top": True}),
     ("EfficientNet", {"size": BOX, "rescale_factor": 1 / 127.5, "rescale_offset": True}),
+    ("DeiT", {"size": {"height": 40, "width": 40}, "crop_size": KEPT}),
+    ("MobileViT", {"size": SHORT, "crop_size": KEPT}),
+    ("ConvNext", {"size": {"shortest_edge": 33}, "crop_pct": 0.825}),
     ("Bit", {"size": SHORT, "crop_size": KEPT}),
     ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.8}),
     ("ConvNext", {"size": {"shortest_edge": 384}, "crop_pct": 0.8}),
@@ -95,6 +101,7 @@ PROCESSORS = [
 ]
 MAP_PROCESSORS = [
     ("Segformer", {"size": BOX, "do_reduce_labels": True}),
+    ("DPT", {"size": {"height": 70, "width": 70}, "keep_aspect_ratio": True, "ensure_multiple_of": 14}),
     ("MobileNetV2", {"size": SHORT, "do_center_crop": False}),
     ("Detr", {"size": {"shortest_edge": 40, "longest_edge": 100}}),
     ("Detr", {"size": {"shortest_edge": 40, "longest_edge": 48}}),

@@ -146,6 +146,12 @@ def test_results_inside_the_input_folder_are_not_inputs(run, tiny, photo):
     assert len(rows("in/summary.csv")) == 1
 
 
+def test_the_results_of_another_run_are_not_inputs(run, tiny, photo):
+    photo("in/a.png"), photo("in/b.png", 1)
+    run(f"predict in {tiny} --out in/results")
+    assert "Chose 2" in run(f"rank in {tiny}")
+
+
 def test_names_stay_text(run, tiny, photo):
     photo("=1+1 <img src=x> é.png")
     names = ",".join(["=cmd<b>"] * 5)

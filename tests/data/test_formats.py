@@ -3,8 +3,10 @@
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
+from dubito import DubitoError
 from dubito.data.images import read_header, read_image
 from dubito.data.masks import VOC_COLOURS, MaskReader, read_depth
 
@@ -94,3 +96,20 @@ def test_every_sample_file_equals_opencv(real_data):
         found, expected = read_image(path), by_opencv(path)
         assert (found.dtype, read_header(path)[0]) == (expected.dtype, expected.shape[:2])
         assert cv2.absdiff(found, expected).max() <= (2 if path.suffix == ".jpg" else 0), path.name
+
+
+def test_what_would_be_misread_is_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "planes.tif", np.stack([DEEP] * 3), photometric="rgb", planarconfig="separate")
+    tifffile.imwrite(tmp_path / "negative.tif", DEEP, photometric="miniswhite")
+    for path in tmp_path.iterdir():
+        with pytest.raises(DubitoError, match="16-bit TIFF"):
+            read_image(path)
+    cv2.imwrite(str(tmp_path / "mask.png"), np.ones((2, 2, 3), np.uint16))
+    with pytest.raises(DubitoError, match="16-bit colour"):
+        MaskReader(None, VOC_COLOURS)(tmp_path / "mask.png")
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4])
+def test_grey_masks_of_few_bits_keep_their_ids(real_data, bits):
+    ids = MaskReader(None, VOC_COLOURS)(real_data / f"formats/pngsuite/basn0g0{bits}.png")
+    assert ids.min() == 0 < ids.max() < 2**bits

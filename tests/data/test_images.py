@@ -103,7 +103,7 @@ def test_every_depth_displays_alike(grey):
         (RGB[:0], "shape"),
         (RGB.astype(np.int64), "int64"),
         (RGB.astype(np.float32), r"0\.\.1"),
-        (np.full((2, 2), np.nan), "nan"),
+        (np.full((2, 2), np.nan), "NaN"),
         ([[0]], "list"),
         ("missing.png", "Cannot open missing.png"),
     ],

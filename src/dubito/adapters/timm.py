@@ -33,9 +33,9 @@ def preprocess_of(data: Mapping[str, Any], channels: int | None, size: tuple[int
     mean, std = data["mean"], data["std"]
     if channels == 1:
         mean, std = [sum(mean) / len(mean)], [sum(std) / len(std)]
-    crop = None if data["crop_mode"] == "squash" else data["crop_pct"]
+    crop, mode = data["crop_pct"], None if data["crop_mode"] == "center" else data["crop_mode"]
     interpolation = "bicubic" if data["interpolation"] == "bicubic" else "bilinear"
-    return Preprocess(size or data["input_size"][1:], mean, std, crop, interpolation)
+    return Preprocess(size or data["input_size"][1:], mean, std, crop, interpolation, crop_mode=mode)
 
 
 def configs(model: Any) -> Iterable[dict[str, Any]]:

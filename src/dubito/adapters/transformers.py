@@ -126,7 +126,7 @@ def _preprocess(config: Any, task: str) -> Preprocess | None:
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
         # Processors scale, shift and normalise in many ways, all of them linear.
-        black, white = (_level(processor, colour, channels) for colour in ("black", "white"))
+        black, white, red = (_level(processor, colour, channels) for colour in ("black", "white", "red"))
     except (OSError, ValueError):  # There is none, or it is for other channels than the model's.
         return None
     settings = processor.to_dict()
@@ -134,7 +134,8 @@ def _preprocess(config: Any, task: str) -> Preprocess | None:
         return preprocess_of(settings["data_config"], channels)
     mean, std = (tuple((each / (white - black)).round(6).tolist()) for each in (0 - black, 1))
     interpolation = "bicubic" if settings.get("resample") in _SHARP else "bilinear"
-    return Preprocess(mean=mean, std=std, interpolation=interpolation, **_geometry(settings, task))
+    bgr = bool((red - black).argmax() == 2)
+    return Preprocess(mean=mean, std=std, interpolation=interpolation, bgr=bgr, **_geometry(settings, task))
 
 
 def _level(processor: Any, colour: str, channels: int) -> np.ndarray:
@@ -151,13 +152,18 @@ def _geometry(settings: dict[str, Any], task: str) -> dict[str, Any]:
     if not size or not settings.get("do_resize", True):
         return {}
     if task != "classification":
+        if settings.get("keep_aspect_ratio"):
+            multiple = int(settings.get("ensure_multiple_of") or 1)
+            return {"size": (min(size), WIDEST * min(size)), "keep_aspect": True, "multiple": multiple}
         if "shortest_edge" not in given:
             return {"size": size}
         return {"size": (size[0], given.get("longest_edge") or WIDEST * size[0]), "keep_aspect": True}
     share = _LEVIT_SHARE if settings["image_processor_type"].startswith("Levit") else settings.get("crop_pct") or 1.0
     if settings.get("do_center_crop") and (kept := _size(settings.get("crop_size") or {})):
-        return {"size": kept, "crop": min(1.0, share * kept[0] / size[0])}
-    return {"size": size, "crop": share if "shortest_edge" in given and size[0] < _UNCROPPED_FROM else None}
+        mode = "floor" if "shortest_edge" in given else "squash"
+        return {"size": kept, "crop": share * kept[0] / size[0], "crop_mode": mode}
+    is_cropped = "shortest_edge" in given and size[0] < _UNCROPPED_FROM
+    return {"size": size, "crop": share if is_cropped else None, "crop_mode": "floor"}
 
 
 def _size(size: dict[str, int]) -> tuple[int, int] | None:

@@ -1,12 +1,13 @@
 """Objects in COCO's results form."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dubito.batch.results import DETECTIONS, PROOFREADING, Entry
+from dubito.batch.journal import Entry, Row
+from dubito.batch.results import DETECTIONS, PROOFREADING
 from dubito.core.files import replacing
 from dubito.core.objects import ObjectPrediction
 from dubito.metrics.coco import coco_box, run_lengths
@@ -39,30 +40,33 @@ def listed(found: ObjectPrediction, predictor: Predictor) -> dict[str, list[dict
     )
 
 
-def write_detections(folder: Path, entries: Sequence[Entry]) -> None:
+def write_detections(folder: Path, entries: Callable[[], Iterator[Entry]]) -> None:
     """An image's id is the number that it is named by, as in COCO, if all have their own. Else they are counted."""
-    frames = [(entry, row) for entry in entries for row in entry.rows]
-    stems = [Path(entry.source).stem for entry, _ in frames]
+
+    def frames() -> Iterator[tuple[Entry, Row]]:
+        return ((entry, row) for entry in entries() for row in entry.rows)
+
+    stems = [Path(entry.source).stem for entry, _ in frames()]
     numbers = [int(stem) for stem in stems if stem.isdecimal()]
-    ids = numbers if len(set(numbers)) == len(frames) else range(1, len(frames) + 1)
+    ids = numbers if len(set(numbers)) == len(stems) else range(1, len(stems) + 1)
+    found = (
+        {"image_id": number, "file_name": _file_name(entry)}
+        | ({"frame": row["frame"]} if entry.is_video else {})
+        | each
+        for number, (entry, row) in zip(ids, frames(), strict=True)
+        for each in row["detections"]
+    )
     with replacing(folder / DETECTIONS) as partial, partial.open("w") as file:
-        lines = (
-            json.dumps(
-                {"image_id": number, "file_name": _file_name(entry)}
-                | ({"frame": row["frame"]} if entry.is_video else {})
-                | each
-            )
-            for number, (entry, row) in zip(ids, frames, strict=True)
-            for each in row["detections"]
-        )
-        file.write("[\n" + ",\n".join(lines) + "\n]\n")
-    if "mistakes" in frames[0][1]:
+        file.write("[")
+        file.writelines(f"{',' * bool(number)}\n{json.dumps(each)}" for number, each in enumerate(found))
+        file.write("\n]\n")
+    if "mistakes" in next(frames())[1]:
         corners = ("x1", "y1", "x2", "y2")
         rows = [
             each
             | {"source": entry.source, "frame": row["frame"], "instances": " ".join(map(str, each["instances"]))}
             | dict(zip(corners, each["box"], strict=True))
-            for entry, row in frames
+            for entry, row in frames()
             for each in row["mistakes"]
         ]
         rows.sort(key=lambda each: -each["probability"])

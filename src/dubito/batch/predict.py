@@ -1,182 +1,154 @@
-"""Predictions for images, folders and videos, written to an output folder."""
+"""Predictions for images, volumes and videos, written to an output folder."""
 
-import hashlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
+import cv2
 import numpy as np
-import torch
 from PIL import Image
 
+from dubito.batch.arrays import arrays
 from dubito.batch.detections import listed
-from dubito.batch.failures import Failures
-from dubito.batch.results import Entry, ResultsFolder, Row
+from dubito.batch.job import Job, Pending, is_lead_in, shared_plan
+from dubito.batch.journal import Entry, Row
+from dubito.batch.results import NIFTI_MAPS, ResultsFolder, map_names, picture_name, users_inputs
 from dubito.batch.summary import write_summary
 from dubito.core.background import done_behind
 from dubito.core.errors import DubitoError
 from dubito.core.files import replacing
-from dubito.core.maps import Maps
 from dubito.core.objects import SURE, ObjectPrediction
-from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction, resize_maps
-from dubito.core.top_class import top_class
-from dubito.data.files import find_inputs
-from dubito.data.images import read_image
+from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.data.video import Frame, VideoReader, VideoWriter
-from dubito.objects.proofreading import instance_map, mask_entropy
-from dubito.predictor.predictor import Predictor
-from dubito.predictor.saving import settings_of, tensors_of
+from dubito.data.volumes import Pixels, nifti_like, size_of
+from dubito.predictor.request import Request
+from dubito.predictor.saving import fingerprint_of
+from dubito.predictor.stream import Stream
 from dubito.report.overlay import Painter, value_range
 from dubito.video.smoothing import smoothing_named
 
+_LEAD_IN = 20  # frames, after which the default smoothing keeps at most 1% of its start, at 30 a second
+
 
 def find_entries(inputs: Sequence[Path], results: ResultsFolder, maps: bool) -> list[Entry]:
-    """The images and videos among ``inputs``, without our own earlier results."""
+    results.read()
     inside = any(path.resolve().is_relative_to(results.path.resolve()) for path in inputs)
-    found = [Entry.of(item, maps) for item in find_inputs(inputs, exclude=None if inside else results.path)]
-    ours = {str(path) for path in results.own_files()}
-    if entries := [entry for entry in found if entry.stamp[0] not in ours]:
-        return entries
-    raise DubitoError(f"{found[0].source} is a result in {results.path}, not an input; choose another --out.")
+    return [Entry.of(item, maps) for item in users_inputs(inputs, exclude=None if inside else results.path)]
 
 
-@dataclass
-class PredictJob:
-    """One run. An input that fails is listed in ``failures``, and the rest go on.
-
-    Attributes:
-        on_progress: Told the inputs done (a video counts by its share of frames) and their total.
-    """
-
-    predictor: Predictor
+@dataclass(kw_only=True)
+class PredictJob(Job):
     results: ResultsFolder
     model_name: str
-    failures: Failures
-    seed: int = 0
     smooth: str = "flow"
-    on_progress: Callable[[float, int], None] = lambda done, total: None
 
     def run(self, entries: Sequence[Entry], overwrite: bool = False) -> None:
         smoothing_named(self.smooth)
-        settings = settings_of(self.predictor) | {
-            "weights": self._weights_digest(),
-            "seed": self.seed,
-            "smooth": self.smooth,
-        }
-        pending = self.results.begin(entries, settings, overwrite)
+        pending = shared_plan(self.processes, self.results.path, partial(self._begin, entries, overwrite))
+        self.results.state = self.processes.from_first(lambda: self.results.state)
         try:
-            for done, entry in enumerate(pending, len(entries) - len(pending)):
-                self._process(entry, lambda share, done=done: self.on_progress(done + share, len(entries)))  # type: ignore[misc]
-        finally:
-            write_summary(self.results, f"{self.model_name}: {self.predictor.describe()}", self.failures.messages)
+            self.work_through(pending, len(entries))
+        except BaseException:
+            if self.processes.count == 1:  # other processes may still be writing
+                self._finish()
+            raise
+        if self.processes.is_first:
+            self._finish()
 
-    def _process(self, entry: Entry, advance: Callable[[float], None]) -> None:
-        try:
-            with self.failures.caught(entry.source):
-                if entry.is_video:
-                    self._video(entry, advance)
-                else:
-                    self._image(entry)
-                entry.finished = True
-        finally:
-            if entry.rows:
-                self.results.record(entry)
-        advance(1)
+    @property
+    def lead_in(self) -> int:
+        return _LEAD_IN if smoothing_named(self.smooth) else 0
 
-    def _image(self, entry: Entry) -> None:
-        image = read_image(entry.source)
+    def do_image(self, entry: Entry) -> None:
+        pixels = self.predictor.read(entry.source)
         with self.failures.in_model():
-            prediction = self.predictor(self.predictor.prepare(image), seed=self.seed)
-        picture = self._picture(image, prediction)
-        self.results.record(entry)
+            prediction = self.predictor.run_on(pixels, Request(self.seed))
+        picture = self._painter(pixels, prediction)
+        self.record(entry)
         if entry.has_maps:
-            with replacing(self.results.path / entry.maps) as partial, partial.open("wb") as file:
-                np.savez(file, **arrays(prediction, image.shape[:2]))  # type: ignore[arg-type]
-        with replacing(self.results.path / entry.picture) as partial:
-            Image.fromarray(picture).save(partial, "JPEG", quality=90)
-        entry.rows.append({"frame": 0, **self._row(prediction, image)})
+            self._write_maps(entry, arrays(prediction, size_of(pixels)))
+        with replacing(self.results.path / picture_name(entry)) as path:
+            Image.fromarray(picture).save(path, "JPEG", quality=90)
+        entry.rows.append({"frame": 0, **self._row(prediction, pixels)})
 
-    def _video(self, entry: Entry, advance: Callable[[float], None]) -> None:
-        target = self.results.path / entry.picture
-        stream = self.predictor.start_stream(smooth=self.smooth, seed=self.seed)
+    def do_part(self, entry: Entry, frames: Iterator[Frame], video: VideoReader) -> None:
+        reading: deque[Frame] = deque()  # the stream is a few frames ahead
+
+        def timed() -> Iterator[tuple[np.ndarray, float]]:
+            for frame in frames:
+                reading.append(frame)
+                yield frame.image, frame.time
+
+        def write(frame: Frame, prediction: Prediction) -> None:
+            # Parts are joined as they are, so all their pictures keep the size of the video's first frame.
+            image = frame.image if frame.image.shape[:2] == size else cv2.resize(frame.image, size[::-1])
+            writer.write(self._painter(image, prediction), frame.time - (entry.rows or [vars(frame)])[0]["time"])
+            entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction, frame.image)})
+
+        self.record(entry)
+        self._stream.reset()
+        size = _first_frame(entry.source).shape[:2]
         with (
-            VideoReader(entry.source) as video,
-            replacing(target, keep_if=lambda: bool(entry.rows)) as partial,
+            replacing(self.results.part_path(entry), keep_if=lambda: bool(entry.rows)) as path,
+            VideoWriter(path, video.fps) as writer,
+            done_behind() as queue,
         ):
-            self.results.record(entry)
-            reading: deque[Frame] = deque()  # the stream is a few frames ahead
+            for prediction in self._stream.push_all(timed(), resize=False):
+                if not is_lead_in(frame := reading.popleft(), entry):
+                    queue(write, frame, prediction)
 
-            def frames() -> Iterator[tuple[np.ndarray, float]]:
-                for frame in video:
-                    reading.append(frame)
-                    yield frame.image, frame.time
+    def after_video(self, entry: Entry) -> None:
+        if self.processes.count == 1:
+            self.results.join_parts(entry.name)
 
-            with VideoWriter(partial, video.fps) as writer, done_behind() as queue:
-                for prediction in stream.push_all(frames(), resize=False):
-                    queue(self._write_frame, entry, writer, frame := reading.popleft(), prediction)
-                    advance(video.share_read(frame))
+    @cached_property
+    def _stream(self) -> Stream:
+        """One for all videos, so that the model is frozen once."""
+        return self.predictor.start_stream(smooth=self.smooth, seed=self.seed)
 
-    def _write_frame(self, entry: Entry, writer: VideoWriter, frame: Frame, prediction: Prediction) -> None:
-        writer.write(self._picture(frame.image, prediction), frame.time)
-        entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction, frame.image)})
-
-    def _picture(self, image: np.ndarray, prediction: Prediction) -> np.ndarray:
-        if "value_range" not in self.results.state:
-            self.results.remember(value_range=value_range(prediction))
-        return self._painter()(image, prediction)
-
+    @cached_property
     def _painter(self) -> Painter:
-        return Painter(self.predictor.class_names, self.predictor.palette, self.results.state["value_range"])
+        return Painter(self.predictor.class_names, self.predictor.palette, self.results.state.get("value_range"))
 
-    def _row(self, prediction: Prediction, image: np.ndarray) -> Row:
+    def _begin(self, entries: Sequence[Entry], overwrite: bool) -> list[Pending]:
+        settings = fingerprint_of(self.predictor) | {"seed": self.seed, "smooth": self.smooth}
+        pending = self.results.begin(entries, settings, overwrite)
+        for entry in entries if self.predictor.task.name == "regression" else ():
+            if "value_range" in self.results.state:
+                break
+            with suppress(DubitoError):  # it is named when its turn comes
+                pixels = _first_frame(entry.source) if entry.is_video else self.predictor.read(entry.source)
+                self.results.remember(value_range=value_range(self.predictor.run_on(pixels, Request(self.seed))))
+        return pending
+
+    def _finish(self) -> None:
+        for name in self.journal.names():
+            self.results.join_parts(name)
+        self.journal.rewrite()
+        write_summary(self.results, f"{self.model_name}: {self.predictor.describe()}", self.failures.messages)
+
+    def _write_maps(self, entry: Entry, maps: dict[str, np.ndarray]) -> None:
+        archive, *in_space = (self.results.path / name for name in map_names(entry))
+        with replacing(archive) as path, path.open("wb") as file:
+            np.savez(file, **maps)  # type: ignore[arg-type]
+        for target, name in zip(in_space, NIFTI_MAPS, strict=False):
+            values = maps.get("labels", maps.get("mean")) if name == "prediction" else maps[name]
+            with replacing(target) as path:
+                path.write_bytes(nifti_like(entry.source, np.asarray(values)))
+
+    def _row(self, prediction: Prediction, pixels: Pixels) -> Row:
         row: Row = {name: values.item() for name, values in prediction.image_scores().items()}
         if isinstance(prediction, ObjectPrediction):
             row |= {"objects": int((prediction.confidence >= SURE).sum())}
-            row |= listed(prediction.resized(image.shape[:2]), self.predictor)
+            row |= listed(prediction.resized(size_of(pixels)), self.predictor)
         if isinstance(prediction, ClassPrediction) and not prediction.map_size:
-            row |= {
-                "label": self._painter().name(int(prediction.labels)),
-                "confidence": prediction.confidence.item(),
-            }
+            row |= {"label": self._painter.name(int(prediction.labels)), "confidence": prediction.confidence.item()}
         return row
 
-    def _weights_digest(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in tensors_of(self.predictor).values():
-            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
 
-
-def arrays(prediction: Prediction, size: Sequence[int]) -> dict[str, np.ndarray]:
-    """What is saved for one image, with maps at (H, W) ``size``."""
-    if isinstance(prediction, ObjectPrediction):
-        return _object_arrays(prediction.resized(size))
-    tensors = prediction.scores()
-    if isinstance(prediction, RegressionPrediction):
-        tensors = {name: values.squeeze(1) for name, values in (tensors | {"mean": prediction.mean}).items()}
-    if prediction.map_size:
-        tensors = {name: resize_maps(values, size) for name, values in tensors.items()}
-    if isinstance(prediction, ClassPrediction) and prediction.map_size:
-        tensors["labels"] = _labels_at(prediction, size)
-    elif isinstance(prediction, ClassPrediction):
-        tensors |= {"labels": prediction.labels, "probs": prediction.probs}
-    return {name: values[0].cpu().numpy() for name, values in tensors.items()}
-
-
-def _object_arrays(found: ObjectPrediction) -> dict[str, np.ndarray]:
-    tensors = found.scores() | {name: getattr(found, name) for name in ("boxes", "box_covariance", "labels", "probs")}
-    if found.mask_patches is not None:
-        tensors |= {"instances": instance_map(found).int(), "mask_entropy": mask_entropy(found)}
-    return {name: values.cpu().numpy() for name, values in tensors.items()}
-
-
-def _labels_at(prediction: ClassPrediction, size: Sequence[int]) -> torch.Tensor:
-    """Tile by tile: a photo's probabilities at full size would take gigabytes."""
-    dtype = torch.uint8 if prediction.probs.shape[1] <= 256 else torch.int32
-    if prediction.probs.shape[2:] == tuple(size):
-        return prediction.labels.to(dtype)
-    labels = prediction.probs.new_empty((1, 1, *size), dtype=dtype)
-    for region, tile in Maps(prediction.probs[None]).resized(size).tiles():
-        labels[region] = top_class(tile[0])[1]
-    return labels[0]
+def _first_frame(source: str) -> np.ndarray:
+    with VideoReader(source) as video:
+        return next(iter(video)).image

@@ -1,9 +1,13 @@
 """The images and frames most worth labelling. Each leaves only a score and a short embedding in memory."""
 
+import base64
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby, islice
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import cv2
@@ -13,18 +17,19 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from dubito.batch.failures import Failures
+from dubito.batch.job import Job, Pending, shared_plan
+from dubito.batch.journal import Entry, Journal, Row
 from dubito.batch.selection import choose
 from dubito.calibration.novelty import narrowed
 from dubito.core.errors import DubitoError
-from dubito.core.files import replacing
-from dubito.data.files import Input
-from dubito.data.frames import frames_of
+from dubito.core.files import replacing, resume_folder
+from dubito.data.files import Input, suffix_of
 from dubito.data.images import to_uint8
-from dubito.data.video import Frame
+from dubito.data.video import Frame, VideoReader
+from dubito.data.volumes import Pixels, Volume
 from dubito.predictor.fitting import feature_taps
-from dubito.predictor.predictor import Predictor
 from dubito.predictor.request import Request
+from dubito.predictor.saving import fingerprint_of
 from dubito.runners.taps import Capture, Tap
 
 _FEATURE_WIDTH, _FEATURE_GRID, _THUMBNAIL = 128, 3, (8, 6)
@@ -32,79 +37,105 @@ _FEATURE_WIDTH, _FEATURE_GRID, _THUMBNAIL = 128, 3, (8, 6)
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """An image or a frame. ``embedding`` is its features, then its thumbnail; ``digest`` tells exact copies."""
+    """An image, a volume or a frame. ``digest`` tells exact copies."""
 
     origin: Input
     frame: int
     time: float | None
     score: float
-    embedding: bytes
-    digest: bytes
+    digest: str
 
     @property
     def file_name(self) -> str:
-        return (
-            f"{self.origin.name}_{self.frame:06d}.png"
-            if self.origin.is_video
-            else f"{self.origin.name}{self.origin.path.suffix}"
-        )
+        ending = f"_{self.frame:06d}.png" if self.origin.is_video else suffix_of(self.origin.path)
+        return f"{self.origin.name}{ending}"
 
 
-@dataclass
-class RankJob:
-    """``by`` names the score, or is None for the best guide to errors. ``every`` thins videos out."""
+def journal_beside(out: Path) -> Journal:
+    return Journal(resume_folder(out) / "scores.jsonl")
 
-    predictor: Predictor
-    failures: Failures
+
+@dataclass(kw_only=True)
+class RankJob(Job):
+    """``by`` names the score, or is None for the best guide to errors."""
+
     by: str | None = None
-    every: int = 1
-    seed: int = 0
-    on_progress: Callable[[float, float], None] = lambda done, total: None
     _taps: list[Tap] = field(default_factory=list)
 
     def run(self, inputs: Sequence[Input], labelled: Sequence[Input], top: int) -> list[Item]:
-        done_paths = {each.path.resolve() for each in labelled}
-        inputs = [each for each in inputs if each.path.resolve() not in done_paths]
-        if not inputs:
+        """The first process gets the choice, and the others nothing."""
+        done = {entry.name: (origin, entry) for origin, entry in map(_with_entry, labelled)}
+        new = {entry.name: (origin, entry) for origin, entry in map(_with_entry, inputs) if entry.name not in done}
+        if not new:
             raise DubitoError("Every input is among the labelled ones; give some that are not.")
-        total = len(inputs) + len(labelled)
-        items = list(self._items(inputs, 0, total))
+        entries = [entry for _, entry in (new | done).values()]
+        self.work_through(shared_plan(self.processes, self._folder, partial(self._begin, entries)), len(entries))
+        if not self.processes.is_first:
+            return []
+        items, embeddings = list[Item](), bytearray()
+        for name, (origin, _) in (new | done).items():
+            for row in (row for part in self.journal.unbroken(name) for row in part.rows):
+                embeddings += base64.b64decode(row.pop("embedding"))
+                items.append(Item(origin, **row))
+        of_labelled = {origin for origin, _ in done.values()}
+        digests = {item.digest for item in items if item.origin in of_labelled}
         if not items:
             return []
-        done = list(self._items(labelled, len(inputs), total))
-        digests, items = {item.digest for item in done}, items + done
-        embeddings = torch.frombuffer(bytearray().join(item.embedding for item in items), dtype=torch.float16).view(
-            len(items), -1
+        spaces = torch.frombuffer(embeddings, dtype=torch.float16).view(len(items), -1)
+        scores, is_labelled = (
+            torch.tensor(each) for each in zip(*((i.score, i.digest in digests) for i in items), strict=True)
         )
-        is_labelled = torch.tensor([item.digest in digests for item in items])
-        spaces = embeddings.tensor_split([-3 * _THUMBNAIL[0] * _THUMBNAIL[1]], 1)
+        return [items[index] for index in choose(scores, spaces.tensor_split([_FEATURE_WIDTH], 1), is_labelled, top)]
+
+    def forget(self) -> None:
+        """Once the choice is written, there is nothing to resume."""
+        shutil.rmtree(self._folder)
+
+    def do_image(self, entry: Entry) -> None:
+        entry.rows.append({"frame": 0, "time": None, **self._row(self.predictor.read(entry.source))})
+
+    def do_part(self, entry: Entry, frames: Iterator[Frame], video: VideoReader) -> None:
+        for frame in frames:
+            entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(frame.image)})
+
+    @property
+    def _folder(self) -> Path:
+        return self.journal.path.parent
+
+    def _begin(self, entries: Sequence[Entry]) -> list[Pending]:
+        settings = json.dumps([fingerprint_of(self.predictor), self.seed, self.by, self.every])
+        path, stamps = self._folder / "settings.json", {entry.name: entry.stamp for entry in entries}
+        self.journal.read()
+        holds = path.exists() and path.read_text() == settings
+        self.journal.rewrite(
+            lambda name: holds and all(e.stamp == stamps.get(name) for e in self.journal.entries(name))
+        )
+        with replacing(path) as written:
+            written.write_text(settings)
         return [
-            items[index] for index in choose(torch.tensor([item.score for item in items]), spaces, is_labelled, top)
+            Pending(entry, frozenset(part.part for part in self.journal.entries(entry.name) if part.finished))
+            for entry in entries
+            if not self.journal.is_finished(entry.name)
         ]
 
-    def _items(self, inputs: Sequence[Input], done: int, total: int) -> Iterator[Item]:
-        for number, origin in enumerate(inputs, done):
-            with self.failures.caught(str(origin.path)):
-                frames = frames_of(origin, lambda share, number=number: self.on_progress(number + share, total))  # type: ignore[misc]
-                yield from (self._item(origin, frame) for frame in islice(frames, 0, None, self.every))
-            self.on_progress(number + 1, total)
-
-    def _item(self, origin: Input, frame: Frame) -> Item:
-        image, time = frame.image, frame.time if origin.is_video else None
+    def _row(self, pixels: Pixels) -> Row:
         with self.failures.in_model():
-            images = self.predictor.prepare(image)
-            self._taps = self._taps or feature_taps(self.predictor, images)
-            prediction = self.predictor.run(images, Request(self.seed, capture=(capture := Capture(self._taps))))
+            self._taps = self._taps or feature_taps(self.predictor, next(self.predictor.inputs_for(pixels)))
+            prediction = self.predictor.run_on(pixels, Request(self.seed, capture=(capture := Capture(self._taps))))
             scores = prediction.image_scores()
             if self.by and self.by not in scores:
                 raise DubitoError(
                     f"This predictor has no score {self.by!r}; use one of {', '.join(scores)}, or fit it first."
                 )
+        image, values = (
+            (pixels.picture(len(pixels) // 2), pixels.voxels) if isinstance(pixels, Volume) else [pixels] * 2
+        )
         embedding = torch.cat([_features(list(capture.features.values())), _thumbnail(image)]).half()
         score = float(scores[self.by or next(iter(scores))])
         if self.by is None and prediction.image_novelty is not None:
             score += max(0.0, float(prediction.image_novelty) - 1)  # a model can be sure of what it has never seen
-        return Item(origin, frame.index, time, score, embedding.numpy().tobytes(), hashlib.sha256(image.data).digest())
+        digest = hashlib.sha256(values.data).hexdigest()[:24]
+        return {"score": score, "digest": digest, "embedding": base64.b64encode(embedding.numpy().data).decode()}
 
 
 def write_frames(items: Sequence[Item], folder: Path) -> None:
@@ -112,13 +143,18 @@ def write_frames(items: Sequence[Item], folder: Path) -> None:
     for origin, group in groupby(sorted(items, key=lambda item: item.origin.name), lambda item: item.origin):
         names = {item.frame: item.file_name for item in group}
         if not origin.is_video:
-            with replacing(folder / names[0]) as partial:
-                partial.write_bytes(origin.path.read_bytes())
+            with replacing(folder / names[0]) as path:
+                shutil.copyfile(origin.path, path)
             continue
-        for frame in islice(frames_of(origin), max(names) + 1):
-            if frame.index in names:
-                with replacing(folder / names[frame.index]) as partial:
-                    Image.fromarray(frame.image).save(partial, "PNG")
+        with VideoReader(origin.path) as video:
+            for number, frame in zip(sorted(names), video.frames(names.__contains__), strict=False):
+                with replacing(folder / names[number]) as path:
+                    Image.fromarray(frame.image).save(path, "PNG", compress_level=1)
+
+
+def _with_entry(origin: Input) -> tuple[Input, Entry]:
+    entry = Entry.of(origin)
+    return origin, replace(entry, name=entry.stamp[0])
 
 
 def _features(tapped: Sequence[Tensor]) -> Tensor:

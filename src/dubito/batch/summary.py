@@ -1,16 +1,19 @@
-"""The table and the report of an output folder, made from what it holds so that resumed runs get them whole."""
+"""The table and the report of an output folder, streamed from its journal so that resumed runs get them whole."""
 
+import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
 
 import numpy as np
 
 from dubito.batch.detections import write_detections
-from dubito.batch.results import REPORT, SUMMARY, Entry, ResultsFolder, Row
+from dubito.batch.journal import Entry, Row
+from dubito.batch.results import REPORT, SUMMARY, ResultsFolder, picture_name
 from dubito.data.files import natural_key
 from dubito.data.images import read_image
-from dubito.data.video import VideoReader
+from dubito.data.video_parts import frames_at
 from dubito.report.page import embedded, write_page
 from dubito.report.table import write_csv
 from dubito.report.timeline import Timeline, timeline
@@ -20,72 +23,83 @@ _SECONDS_APART = 0.5
 _MEASURES = ("total", "aleatoric", "epistemic")
 
 
+@dataclass(frozen=True)
+class _Card:
+    entry: Entry
+    row: Row
+
+
 def write_summary(results: ResultsFolder, description: str, failures: Sequence[str]) -> None:
-    entries = sorted(results.entries.values(), key=lambda entry: natural_key(entry.name))
-    pairs = [(entry, {"source": entry.source, **row}) for entry in entries for row in entry.rows]
-    if not pairs:
+    names, count, cards = sorted(results.journal.names(), key=natural_key), 0, list[_Card]()
+
+    def entries() -> Iterator[Entry]:
+        return (entry for name in names for entry in results.journal.unbroken(name) if entry.rows)
+
+    def rows() -> Iterator[Row]:
+        nonlocal count, cards
+        for entry in entries():
+            count += len(entry.rows)
+            cards += _apart(_Card(replace(entry, rows=[]), row) for row in entry.rows)
+            if len(cards) > 10 * _CARDS:  # neighbours across the ends of parts may yet rule some out
+                cards = heapq.nlargest(3 * _CARDS, cards, key=lambda card: card.row["total"])
+            yield from ({"source": entry.source, **row} for row in entry.rows)
+
+    if (first := next(entries(), None)) is None:
         return
-    extras = [
-        name for name in pairs[0][1] if name not in ("source", "frame", "time", "detections", "mistakes", *_MEASURES)
-    ]
-    write_csv(results.path / SUMMARY, ["source", "frame", *_MEASURES, "time", *extras], (row for _, row in pairs))
-    if "detections" in pairs[0][1]:
+    extras = [name for name in first.rows[0] if name not in ("frame", "time", "detections", "mistakes", *_MEASURES)]
+    write_csv(results.path / SUMMARY, ["source", "frame", *_MEASURES, "time", *extras], rows())
+    if "detections" in first.rows[0]:
         write_detections(results.path, entries)
-    shown = list(islice(_most_uncertain(results, pairs), _CARDS))
+    shown = _apart(card for card in cards if (results.path / picture_name(card.entry)).exists())
     pictures = dict(_pictures(results, shown))
     write_page(
         results.path / REPORT,
         "predictions.html",
         description=description,
-        count=len(pairs),
+        count=count,
         unit="variance" if results.state["settings"]["task"]["name"] == "regression" else "entropy in nats",
         measures=[*_MEASURES, *(name for name in extras if name in ("risk", "novelty"))],
         failures=failures,
-        timelines=_timelines(shown),
+        timelines=_timelines(results, shown),
         small_pictures=all(picture.shape[1] <= 640 for picture in pictures.values()),
         cards=[
             {
-                "row": row,
-                "link": "./" + entry.picture.encode(errors="replace").decode(),
-                "picture": embedded(pictures[entry.name, row["frame"]]),
+                "row": {"source": card.entry.source, **card.row},
+                "link": "./" + picture_name(card.entry).encode(errors="replace").decode(),
+                "picture": embedded(pictures[card.entry.name, card.row["frame"]]),
             }
-            for entry, row in shown
+            for card in shown
         ],
     )
 
 
-def _timelines(shown: Sequence[tuple[Entry, Row]]) -> list[Timeline]:
-    """For each video that has a frame on the page."""
-    videos = {entry.name: entry for entry, _ in shown if entry.is_video}
-    return [
-        timeline(
-            video.source, video.rows, {row["frame"]: n for n, (entry, row) in enumerate(shown, 1) if entry is video}
-        )
-        for video in videos.values()
-    ]
-
-
-def _most_uncertain(results: ResultsFolder, pairs: Sequence[tuple[Entry, Row]]) -> Iterator[tuple[Entry, Row]]:
+def _apart(cards: Iterable[_Card]) -> list[_Card]:
+    """The most uncertain, without those that follow closely on one of them in a video."""
     times: dict[str, list[float]] = defaultdict(list)
-    for entry, row in sorted(pairs, key=lambda pair: -pair[1]["total"]):
-        time = row.get("time", 0.0)
-        if (
-            all(abs(time - other) >= _SECONDS_APART for other in times[entry.name])
-            and (results.path / entry.picture).exists()
-        ):
-            times[entry.name].append(time)
-            yield entry, row
+
+    def is_apart(card: _Card) -> bool:
+        time, taken = card.row.get("time", 0.0), times[card.entry.name]
+        if found := all(abs(time - other) >= _SECONDS_APART for other in taken):
+            taken.append(time)
+        return found
+
+    return list(islice(filter(is_apart, sorted(cards, key=lambda card: -card.row["total"])), _CARDS))
 
 
-def _pictures(
-    results: ResultsFolder, shown: Sequence[tuple[Entry, Row]]
-) -> Iterator[tuple[tuple[str, int], np.ndarray]]:
-    for entry in {entry.name: entry for entry, _ in shown}.values():
-        if not entry.is_video:
-            yield (entry.name, 0), read_image(results.path / entry.picture)
-            continue
-        wanted = {row["frame"] for other, row in shown if other is entry}
-        with VideoReader(results.path / entry.picture) as video:
-            for frame in islice(video, max(wanted) + 1):
-                if frame.index in wanted:
-                    yield (entry.name, frame.index), frame.image
+def _timelines(results: ResultsFolder, shown: Sequence[_Card]) -> list[Timeline]:
+    """For each video that has a frame on the page."""
+    lines = []
+    for name, source in {card.entry.name: card.entry.source for card in shown if card.entry.is_video}.items():
+        points = ((row["time"], row["total"]) for part in results.journal.unbroken(name) for row in part.rows)
+        numbers = {card.row["frame"]: number for number, card in enumerate(shown, 1) if card.entry.name == name}
+        lines.append(timeline(source, np.fromiter(points, np.dtype((float, 2))), numbers))
+    return lines
+
+
+def _pictures(results: ResultsFolder, shown: Sequence[_Card]) -> Iterator[tuple[tuple[str, int], np.ndarray]]:
+    in_order = sorted(shown, key=lambda card: (card.entry.name, card.row["frame"]))
+    for name, group in groupby(in_order, lambda card: card.entry.name):
+        cards = list(group)
+        path, is_video = results.path / picture_name(cards[0].entry), cards[0].entry.is_video
+        pictures = frames_at(path, [card.row["time"] for card in cards]) if is_video else [read_image(path)]
+        yield from zip(((name, card.row["frame"]) for card in cards), pictures, strict=True)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Callable
 
 import typer
@@ -16,6 +17,7 @@ from dubito.cli.rank import rank
 from dubito.cli.shift import shift
 from dubito.cli.train import train
 from dubito.core.errors import DubitoError
+from dubito.core.limits import MAX_PIXELS
 
 app = typer.Typer(
     help="Find where a vision model is wrong and what it has never seen.",
@@ -38,9 +40,17 @@ for name, command in _COMMANDS.items():
     app.command(name)(command)
 
 
+@app.callback()
+def _before_any_command() -> None:
+    from PIL import Image
+
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below that of some phones' cameras
+
+
 def main() -> None:
     for library in ("timm", "huggingface_hub"):
         logging.getLogger(library).setLevel(logging.ERROR)
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app()
     except DubitoError as error:

@@ -15,13 +15,15 @@ def progress_bar(title: str) -> Iterator[Callable[..., None]]:
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
 
+    from dubito.core.processes import is_first_process
+
     console = Console(stderr=True, soft_wrap=True)
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     with Progress(
         *columns,
         console=console,
         transient=True,
-        disable=not console.is_terminal,
+        disable=not (console.is_terminal and is_first_process()),
         redirect_stdout=sys.stdout.isatty(),
     ) as progress:
         task = progress.add_task(title, total=None)

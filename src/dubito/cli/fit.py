@@ -47,12 +47,12 @@ def fit(
     """Learn the posterior and novelty from training images, calibrate on held-out ones, and save the predictor."""
     if data is None and not images:
         raise DubitoError("There is nothing to learn from; give --data, or --images for novelty and distill.")
+    from dubito.batch.results import users_inputs
     from dubito.checkpoints.folder import MANIFEST
-    from dubito.data.files import find_inputs
     from dubito.data.loader import SplitLoader
 
     refuse_existing(out / MANIFEST, overwrite)
-    unlabelled = find_inputs(images) if images else []
+    unlabelled = users_inputs(images) if images else []
     predictor = _student(options, model or ["street"], teacher, dict(map(_option, option or ())))
     train, val = _splits(predictor, data, split, val_split, depth_scale, bool(unlabelled)) if data else (None, None)
     if val:
@@ -61,7 +61,7 @@ def fit(
             predictor.class_names = predictor.class_names or val.class_names
     with progress_bar("Fitting") as advance:
         prepare = predictor.prepare
-        batches = SplitLoader(_mixed(train), prepare, advance) if train else _Prepared(prepare, unlabelled, advance)
+        batches = SplitLoader(_mixed(train), prepare, advance) if train else _Prepared(predictor, unlabelled, advance)
         held_out = SplitLoader(val, prepare, advance) if val else None
         predictor.fit(
             batches,
@@ -138,13 +138,14 @@ def _splits(
 class _Prepared:
     """The frames of ``inputs``, any number of times."""
 
-    prepare: Callable[[Any], object]
+    predictor: "Predictor"
     inputs: Sequence["Input"]
     advance: Callable[[float, float], None]
 
     def __iter__(self) -> Iterator[object]:
-        from dubito.data.frames import frames_of
+        from dubito.data.frames import timed_frames
 
         for number, each in enumerate(self.inputs, 1):
-            yield from (self.prepare(frame.image) for frame in frames_of(each))
+            for source in (image for image, _ in timed_frames(each.path)) if each.is_video else [each.path]:
+                yield from self.predictor.inputs_for(self.predictor.read(source))
             self.advance(number, len(self.inputs))

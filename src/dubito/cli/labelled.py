@@ -18,6 +18,7 @@ DepthScale = Annotated[float | None, typer.Option(help="For depth maps: the stor
 
 
 def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale: float | None) -> "Split":
+    from dubito.core.modules import takes_volumes
     from dubito.data.layouts import open_split
     from dubito.data.loader import checked_for
     from dubito.tasks.classes import USUAL_VOID
@@ -26,9 +27,20 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
         raise DubitoError(f"{data} is not a folder; give the folder that holds the data set.")
     void = getattr(predictor.task, "ignore_index", USUAL_VOID)
     ignore_index = None if void == USUAL_VOID else void  # each layout knows when 255 is void
-    opened = open_split(data, split, task=predictor.task.name, ignore_index=ignore_index, depth_scale=depth_scale)
-    outputs = predictor.plain()(predictor.prepare(opened[0].image)).shape[1]
-    return checked_for(opened, None if opened.task == "regression" else outputs, predictor.class_names)
+    opened = open_split(
+        data,
+        split,
+        task=predictor.task.name,
+        ignore_index=ignore_index,
+        depth_scale=depth_scale,
+        pixel_range=predictor.preprocess.pixel_range,
+    )
+
+    def for_model(split: "Split") -> "Split":
+        return split if takes_volumes(predictor.model) else split.sliced()
+
+    outputs = predictor.plain()(predictor.prepare(for_model(opened.subset([0]))[0].image)).shape[1]
+    return for_model(checked_for(opened, None if opened.task == "regression" else outputs, predictor.class_names))
 
 
 def usual_splits(data: Path, task: str | None) -> tuple[str | None, str | None]:

@@ -27,6 +27,9 @@ Smooth = Annotated[str, typer.Option(help="Smoothing over the frames of a video:
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: cuda if there is one]")]
 Size = Annotated[str | None, typer.Option(help="The size that images are resized to.", metavar="HxW")]
+PixelRange = Annotated[
+    str | None, typer.Option(help="Black and white in data of over 8 bits, such as 0,4095.", metavar="LOW,HIGH")
+]
 IgnoreIndex = Annotated[int | None, typer.Option(help="The label of unlabelled pixels, if not the layout's own.")]
 
 
@@ -45,6 +48,10 @@ class ModelOptions:
     size: Size = None
     mean: Annotated[str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")] = None
     std: Annotated[str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")] = None
+    pixel_range: PixelRange = None
+    tile: Annotated[
+        str | None, typer.Option(help="Keep each image's size, and cut it into tiles of this one.", metavar="HxW")
+    ] = None
     class_names: Annotated[str | None, typer.Option(help="Names with commas between.")] = None
     num_classes: Annotated[int | None, typer.Option(help="For a library model with your own --weights.")] = None
     outputs: Annotated[str | None, typer.Option(help="logits, probs or logits_log_var; mean or mean_log_var.")] = None
@@ -55,9 +62,10 @@ class ModelOptions:
 
     def load(self, name: str | list[str], **more: Any) -> "Predictor":
         given = {key: _PARSERS.get(key, _same)(value) for key, value in vars(self).items() if value is not None}
+        from dubito.core.processes import own_device
         from dubito.predictor.loading import load
 
-        given["device"] = best_device(self.device)
+        given["device"] = own_device(best_device(self.device))
         return load(name, **given | more)
 
 
@@ -82,11 +90,11 @@ def best_device(asked: str | None) -> str:
     return asked or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def parse_size(text: str) -> tuple[int, int]:
+def parse_size(text: str) -> tuple[int, ...]:
     sides = text.lower().split("x")
-    if len(sides) > 2 or not all(side.isdecimal() and int(side) for side in sides):
+    if len(sides) > 3 or not all(side.isdecimal() and int(side) for side in sides):
         raise DubitoError(f"{text!r} is not a size; give height x width, such as 360x480.")
-    return int(sides[0]), int(sides[-1])
+    return tuple(map(int, sides * 2 if len(sides) == 1 else sides))
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
@@ -104,13 +112,11 @@ def keep_earlier(path: Path, overwrite: bool) -> None:
         print(f"The earlier {path} is kept as {kept}.")
 
 
-def _channel_values(text: str) -> list[float]:
+def parse_numbers(text: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
     except ValueError:
-        raise DubitoError(
-            f"{text!r} is not a list of numbers; give one for each channel, such as 0.5,0.5,0.5."
-        ) from None
+        raise DubitoError(f"{text!r} is not a list of numbers; put commas between them, as in 0.5,0.5,0.5.") from None
 
 
 def _names(text: str) -> list[str]:
@@ -123,8 +129,10 @@ def _same(value: Any) -> Any:
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "size": parse_size,
-    "mean": _channel_values,
-    "std": _channel_values,
+    "tile": parse_size,
+    "pixel_range": parse_numbers,
+    "mean": parse_numbers,
+    "std": parse_numbers,
     "class_names": _names,
     "where": lambda text: _names(text) if "," in text else text,
     "output_key": lambda text: int(text) if text.isdecimal() else text,

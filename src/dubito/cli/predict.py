@@ -22,20 +22,32 @@ def run_predict(
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Make uncertainty maps and a report for images and videos."""
+    """Make uncertainty maps and a report for images, volumes and videos."""
     if missing := [path for path in inputs if not path.exists()]:
         raise DubitoError(f"{missing[0]} does not exist; check the path.")
     from dubito.batch.failures import Failures
     from dubito.batch.predict import PredictJob, find_entries
     from dubito.batch.results import REPORT, ResultsFolder
+    from dubito.core.processes import joined_processes
 
-    results = ResultsFolder(out)
-    entries = find_entries(inputs, results, maps)
-    predictor = options.load(model)
-    failures = Failures(complain)
-    with progress_bar("Predicting") as advance:
-        job = PredictJob(predictor, results, model, failures, seed, smooth, advance)
-        job.run(entries, overwrite)
+    results, failures = ResultsFolder(out), Failures(complain)
+    with joined_processes() as processes:
+        entries = processes.from_first(lambda: find_entries(inputs, results, maps))
+        predictor = options.load(model)
+        with progress_bar("Predicting") as advance:
+            PredictJob(
+                predictor=predictor,
+                journal=results.journal,
+                failures=failures,
+                processes=processes,
+                seed=seed,
+                on_progress=advance,
+                results=results,
+                model_name=model,
+                smooth=smooth,
+            ).run(entries, overwrite)
+    if not processes.is_first:
+        return
     if (out / REPORT).exists():
         print(f"Finished {len(entries) - len(failures.messages):,} of {len(entries):,}. Open {out / REPORT}")
     if failures.messages:

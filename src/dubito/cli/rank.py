@@ -39,16 +39,29 @@ def rank(
 ) -> None:
     """Choose the images or frames most worth labelling: uncertain, and unlike one another."""
     from dubito.batch.failures import Failures
-    from dubito.batch.rank import RankJob, write_frames
-    from dubito.data.files import find_inputs
+    from dubito.batch.rank import RankJob, journal_beside, write_frames
+    from dubito.batch.results import users_inputs
+    from dubito.core.processes import joined_processes
     from dubito.report.table import write_csv
 
     if out.is_dir():
         raise DubitoError(f"{out} is a folder; give a file such as to-label.csv for --out.")
-    candidates, done = find_inputs(inputs, exclude=frames), find_inputs(labelled) if labelled else []
+    candidates, done = users_inputs(inputs, exclude=frames), users_inputs(labelled) if labelled else []
     predictor, failures = options.load(model), Failures(complain)
-    with progress_bar("Scoring") as advance:
-        chosen = RankJob(predictor, failures, by, every, seed, advance).run(candidates, done, top)
+    with joined_processes() as processes, progress_bar("Scoring") as advance:
+        job = RankJob(
+            predictor=predictor,
+            journal=journal_beside(out),
+            failures=failures,
+            processes=processes,
+            seed=seed,
+            every=every,
+            on_progress=advance,
+            by=by,
+        )
+        chosen = job.run(candidates, done, top)
+    if not processes.is_first:
+        return
     if chosen or not failures.messages:
         keep_earlier(out, overwrite)
         rows = (
@@ -61,5 +74,6 @@ def rank(
         for each in chosen:
             refuse_existing(frames / each.file_name, overwrite)
         write_frames(chosen, frames)
+    job.forget()
     if failures.messages:
         raise typer.Exit(1)

@@ -12,9 +12,11 @@ from dubito.cli.options import (
     Device,
     IgnoreIndex,
     Overwrite,
+    PixelRange,
     Seed,
     Size,
     best_device,
+    parse_numbers,
     parse_size,
     refuse_existing,
 )
@@ -70,6 +72,7 @@ def train(
     rendered: Annotated[int, typer.Option(min=0, help="Rendered street frames to add to each epoch.")] = 0,
     precision: Annotated[str | None, typer.Option(help="auto, float32 or bfloat16.  [default: auto]")] = None,
     half: Annotated[bool, typer.Option("--half", help="Store the weights as float16.")] = False,
+    pixel_range: PixelRange = None,
     depth_scale: DepthScale = None,
     ignore_index: IgnoreIndex = None,
     device: Device = None,
@@ -78,21 +81,24 @@ def train(
 ) -> None:
     """Train a model with dropout on a labelled folder, and calibrate it. Run it again to go on after a stop."""
     from dubito.checkpoints.folder import MANIFEST
+    from dubito.core.processes import is_first_process
     from dubito.data.layouts import Split
     from dubito.training import choices, unlabelled
     from dubito.training.plans import labelled_plan
-    from dubito.training.processes import is_first_process
     from dubito.training.progress import can_resume
     from dubito.training.train import train as run
 
     refuse_existing(out / MANIFEST, overwrite or can_resume(out))
     if task not in (None, "regression", *_TASKS):
         raise DubitoError(f"There is no task {task!r}; use {', '.join(_TASKS)}.")
-    task, working = "regression" if task == "depth" else task, parse_size(size) if size else None
+    task, working = "regression" if task == "depth" else task, _image_size(size) if size else None
+    black_and_white = parse_numbers(pixel_range) if pixel_range else None
     if task == "vae":
+        if pixel_range:
+            raise DubitoError("A VAE learns from 8-bit or full 16-bit images; leave --pixel-range out.")
         plan = unlabelled.vae_plan(unlabelled.open_unlabelled(data, split), working)
     else:
-        examples, val = _opened(data, task, split, val_split, ignore_index, depth_scale)
+        examples, val = _opened(data, task, split, val_split, ignore_index, depth_scale, black_and_white)
         plan = labelled_plan(task or examples.task, examples, val, working, aleatoric, rendered)
     name = choices.usual_architecture(plan.task, plan.size, architecture, encoder is not None)
     settings = plan.settings | {"encoder": encoder, "width": width, "detail": detail, "dropout": dropout}
@@ -103,7 +109,7 @@ def train(
         choices.start_from(model, start_from)
     given: dict[str, Any] = plan.options | {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
     given |= {"balance": balance, "overlap": overlap, "augment": augment, "flip": flip, "frozen": freeze}
-    given |= {"crop": crop and parse_size(crop), "precision": precision}
+    given |= {"crop": crop and _image_size(crop), "precision": precision, "pixel_range": black_and_white}
     with progress_bar("Training") as advance:
 
         def on_step(step: "Step") -> None:
@@ -132,15 +138,33 @@ def train(
         print(predictor.describe(), *predictor.notes, f"Saved. Try: dubito predict IMAGE --model {out}", sep="\n")
 
 
+def _image_size(text: str) -> tuple[int, int]:
+    height, width, *depth = parse_size(text)
+    if depth:
+        raise DubitoError(f"{text!r} is the size of a volume; dubito's own architectures take images.")
+    return height, width
+
+
 def _opened(
-    data: Path, task: str | None, split: str | None, val_split: str | None, ignore: int | None, scale: float | None
+    data: Path,
+    task: str | None,
+    split: str | None,
+    val_split: str | None,
+    ignore: int | None,
+    scale: float | None,
+    pixel_range: list[float] | None,
 ) -> "tuple[Split | JoinedSplit, Split | JoinedSplit | None]":
+    from dubito.core.processes import is_first_process
     from dubito.data.joined import JoinedSplit, open_joined
     from dubito.data.layouts import open_split
-    from dubito.training.processes import is_first_process
 
     def opened(name: str | None) -> "Split | JoinedSplit":
-        options: dict[str, Any] = {"default": "train", "ignore_index": ignore, "depth_scale": scale}
+        options: dict[str, Any] = {
+            "default": "train",
+            "ignore_index": ignore,
+            "depth_scale": scale,
+            "pixel_range": pixel_range,
+        }
         return (
             open_joined(data, name, **options) if task == "multitask" else open_split(data, name, task=task, **options)
         )

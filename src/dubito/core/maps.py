@@ -142,6 +142,15 @@ def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
     return maps if maps.shape[2:] == tuple(size) else Resize(tuple(size), _LINEAR_MODES[len(size)])(maps)
 
 
+def nearest(targets: Tensor, size: Sequence[int]) -> Tensor:
+    """With the last axes at ``size``, and no value that was not there before."""
+    rest, own = targets.shape[: targets.ndim - len(size)], targets.shape[targets.ndim - len(size) :]
+    if own == tuple(size):
+        return targets
+    flat = F.interpolate(targets.reshape(1, -1, *own).float(), tuple(size), mode="nearest-exact")
+    return flat.view(*rest, *size).to(targets.dtype)
+
+
 def pooled(maps: Tensor, side: int) -> Tensor:
     """Means of (B, K, *) maps over cells of that ``side``. Those at the far edges may be smaller."""
     if maps.ndim == 2:
@@ -151,7 +160,8 @@ def pooled(maps: Tensor, side: int) -> Tensor:
         rows = reduce(torch.add, (maps[:, :, start::side] for start in range(side)))
         return reduce(torch.add, (rows[..., start::side] for start in range(side))) / side**2
     pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[maps.ndim - 3]
-    return pool(maps, [min(side, length) for length in maps.shape[2:]], ceil_mode=True)
+    # There is no padding, but older ONNX Runtimes would count a window's overhang as such.
+    return pool(maps, [min(side, length) for length in maps.shape[2:]], ceil_mode=True, count_include_pad=False)
 
 
 def lengths(maps: Tensor, axis: int) -> Tensor:

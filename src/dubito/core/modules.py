@@ -16,7 +16,11 @@ LAYERS = (nn.Linear, *CONVOLUTIONS, *TRANSPOSED)
 
 def input_channels(model: nn.Module) -> int:
     """Those of its first convolution, or 3 if it has none."""
-    return next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), 3)
+    return next((module.in_channels for module in model.modules() if isinstance(module, CONVOLUTIONS[1:])), 3)
+
+
+def takes_volumes(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.Conv3d) for module in model.modules())
 
 
 def copied(model: nn.Module) -> nn.Module:

@@ -83,7 +83,7 @@ class Prediction:
         return replace(self, clues=None, **changed)
 
     def resized(self, size: Sequence[int]) -> Self:
-        """This prediction with its 2-D maps at (H, W) ``size``."""
+        """This prediction with its maps at ``size``."""
         if self.map_size in ((), tuple(size)):
             return self
         return self.map(lambda maps: resize_maps(maps, size)).with_added(stride=1)
@@ -187,10 +187,10 @@ def surprise(probs: Tensor) -> Tensor:
 
 
 def resize_maps(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """Bilinear resizing of the last two axes. Being linear, it keeps total = aleatoric + epistemic."""
-    planes = maps.reshape(1, -1, *maps.shape[-2:])
-    if maps.shape[-2:] == tuple(size) or not maps.is_cpu:
-        return resized(planes, size).reshape(*maps.shape[:-2], *size)
+    """Linear resizing of the last axes. Being linear, it keeps total = aleatoric + epistemic."""
+    planes = maps.reshape(1, -1, *maps.shape[-len(size) :])
+    if planes.shape[2:] == tuple(size) or len(size) != 2 or not maps.is_cpu:
+        return resized(planes, size).reshape(*maps.shape[: -len(size)], *size)
     # OpenCV computes the same, twice as fast as torch does for planes.
     result = maps.new_empty(*maps.shape[:-2], *size)
     for plane, target in zip(planes[0].numpy(), result.view(-1, *size).numpy(), strict=True):

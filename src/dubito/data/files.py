@@ -1,4 +1,4 @@
-"""Finding the images and videos that a user points at, and a distinct output name for each."""
+"""Finding the images, volumes and videos that a user points at, and a distinct output name for each."""
 
 import os
 import re
@@ -10,8 +10,10 @@ from pathlib import Path, PurePosixPath
 
 from dubito.core.errors import DubitoError
 
+NIFTI_SUFFIXES = {".nii", ".nii.gz"}
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".gif", ".ppm", ".pgm"}
+    | NIFTI_SUFFIXES
 )
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv"}
@@ -27,6 +29,16 @@ class Input:
     path: Path
     name: PurePosixPath
     is_video: bool
+
+
+def suffix_of(name: str | os.PathLike[str]) -> str:
+    """The last extension, or both of .nii.gz."""
+    name = os.fspath(name)
+    return name[-7:] if name[-7:].lower() == ".nii.gz" else os.path.splitext(name)[1]  # noqa: PTH122, for speed
+
+
+def is_nifti(path: str | os.PathLike[str]) -> bool:
+    return suffix_of(path).lower() in NIFTI_SUFFIXES
 
 
 def natural_key(name: str | os.PathLike[str]) -> tuple[list[str | int], str]:
@@ -47,16 +59,16 @@ def find_inputs(paths: Sequence[Path], *, exclude: Path | None = None) -> list[I
             continue
         above = Path(os.path.normpath(given.absolute())).parts[1:]
         if not given.is_dir():
-            found.setdefault(str(resolved), (given, _Name(above, 1, given.suffix)))
+            found.setdefault(str(resolved), (given, _Name(above, 1, suffix_of(given))))
             continue
         for below, real in _walk(given, IMAGE_SUFFIXES | VIDEO_SUFFIXES, excluded):
             path = given.joinpath(*below)
-            found.setdefault(real, (path, _Name(above + below, len(below), path.suffix)))
+            found.setdefault(real, (path, _Name(above + below, len(below), suffix_of(below[-1]))))
     if not found:
         outside = f" outside the output folder {exclude}" if exclude is not None else ""
         raise DubitoError(
             f"Found no images or videos in {', '.join(map(str, paths[:3])) or 'an empty list'}{outside}. "
-            "Give files such as .jpg, .png or .mp4, or a folder that holds them."
+            "Give files such as .jpg, .png, .nii.gz or .mp4, or a folder that holds them."
         )
     names = _distinct([name for _, name in found.values()])
     return [
@@ -97,7 +109,7 @@ def _walk(
             if entry.is_dir():
                 if Path(real) not in closed:
                     yield from visit(Path(real), (*below, entry.name))
-            elif entry.name[entry.name.rfind(".") :].lower() in suffixes:
+            elif suffix_of(entry.name).lower() in suffixes:
                 yield (*below, entry.name), real
         closed.remove(folder)
 

@@ -1,15 +1,14 @@
-"""Images and videos alike, as frames."""
+"""Cameras, videos and iterables alike, as frames."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import cv2
 
 from dubito.core.errors import DubitoError
-from dubito.data.files import Input
-from dubito.data.images import ImageSource, read_image
-from dubito.data.video import Frame, VideoReader
+from dubito.data.images import ImageSource
+from dubito.data.video import VideoReader
 
 VideoSource = str | Path | int | Iterable[ImageSource]
 
@@ -23,17 +22,6 @@ def timed_frames(source: VideoSource) -> Iterator[tuple[ImageSource, float | Non
             yield from ((frame.image, frame.time) for frame in video)
     else:
         yield from ((frame, None) for frame in source)
-
-
-def frames_of(source: Input, on_progress: Callable[[float], None] = lambda share: None) -> Iterator[Frame]:
-    """An image is frame 0, at time 0. ``on_progress`` is told the share of a video that has been read."""
-    if not source.is_video:
-        yield Frame(read_image(source.path), 0, 0.0)
-        return
-    with VideoReader(source.path) as video:
-        for frame in video:
-            yield frame
-            on_progress(video.share_read(frame))
 
 
 def _camera(number: int) -> Iterator[tuple[ImageSource, float]]:

@@ -1,8 +1,9 @@
 """Still images in any common format, as upright RGB arrays with their full range."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -11,29 +12,64 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from dubito.core.errors import DubitoError, first_line
+from dubito.core.limits import MAX_PIXELS, check_size
 
 ImageSource = str | Path | Image.Image | np.ndarray
+PixelRange = Sequence[float] | None
+"""The stored values of black and of white, where they are not the ends of the type's range."""
 
 
-def read_image(source: ImageSource) -> np.ndarray:
-    """An upright (H, W, 3) RGB array: uint8, uint16 for 16-bit sources, float32 in 0..1 for float ones.
+def read_image(source: ImageSource, pixel_range: PixelRange = None) -> np.ndarray:
+    """An upright (H, W, 3) RGB array: uint8, uint16 for 16-bit sources, or else float32 in 0..1.
 
     Grey is repeated and alpha is dropped. An array that is already in this form is not copied.
     """
     if isinstance(source, np.ndarray):
-        return _as_rgb(source, "The array")
+        return _as_rgb(source, pixel_range, "The array")
     if isinstance(source, Image.Image):
         name = getattr(source, "filename", "") or "The image"
         with _decoding(name):
-            return _as_rgb(_upright_pixels(source), name)
+            return _as_rgb(_upright_pixels(source), pixel_range, name)
     if not isinstance(source, str | Path):
         raise DubitoError(f"Got a {type(source).__name__} as an image. Pass a path, a PIL image or an array.")
     with open_image(source) as image:
-        if _is_16_bit_colour(image):
+        _check_tiff(image, source)
+        if is_16_bit_colour(image):
             image.load()  # Pillow keeps only the high byte, but explains damage where OpenCV does not.
             bgr = cv2.imdecode(np.fromfile(source, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
-            return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)  # type: ignore[arg-type]
-        return _as_rgb(_upright_pixels(image), source)
+            return in_range(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB), pixel_range, source)  # type: ignore[arg-type]
+        is_packed = isinstance(image, TiffImageFile) and image.tag_v2.get(ExifTags.Base.BitsPerSample) == (12,)
+        return _as_rgb(_upright_pixels(image), pixel_range or ((0, 4095) if is_packed else None), source)
+
+
+def in_range(pixels: np.ndarray, pixel_range: PixelRange, name: str | Path) -> np.ndarray:
+    """Stored values in a type whose range is theirs. ``pixel_range`` clips, and is not for 8-bit images."""
+    if pixels.dtype.kind == "b":
+        return pixels * np.uint8(255)
+    if pixels.dtype == np.uint8 or (pixels.dtype.kind == "u" and pixels.itemsize == 2 and not pixel_range):
+        return np.require(pixels, f"u{pixels.itemsize}", ["C", "W"])
+    if pixels.dtype.kind not in "uif":
+        raise DubitoError(f"{name} holds values of type {pixels.dtype}. Convert it to plain integers or floats.")
+    low, high = pixels.min(), pixels.max()
+    if not np.isfinite([low, high]).all():
+        raise DubitoError(f"{name} holds {pixels.dtype} values that are NaN or infinite. Replace them.")
+    if pixel_range:
+        scaled = np.subtract(pixels, pixel_range[0], dtype=np.float32, order="C")
+        return np.divide(scaled, pixel_range[1] - pixel_range[0], out=scaled).clip(0, 1, out=scaled)
+    if pixels.dtype.kind == "f" and low >= 0 and high <= 1:
+        return np.require(pixels, np.float32, ["C", "W"])
+    raise DubitoError(
+        f"{name} holds {pixels.dtype} values from {low} to {high}. Say which are black and white, as in training, "
+        "with --pixel-range LOW,HIGH (pixel_range= in Python), or convert it to uint8, uint16 or floats in 0..1."
+    )
+
+
+def is_stack(path: str | Path) -> bool:
+    """Whether a file is a TIFF of several pages."""
+    if Path(path).suffix.lower() not in (".tif", ".tiff"):
+        return False
+    with _opened(path) as image:
+        return getattr(image, "is_animated", False)
 
 
 def to_uint8(image: np.ndarray) -> np.ndarray:
@@ -51,8 +87,7 @@ def to_float(image: np.ndarray) -> np.ndarray:
 @contextmanager
 def open_image(path: str | Path) -> Iterator[Image.Image]:
     """A single image with only its header read. A failure to decode it inside the block names the file."""
-    # Given a path, Pillow maps uncompressed TIFFs into memory, and then scrambles rotated ones.
-    with _decoding(path), Path(path).open("rb") as file, Image.open(file) as image:
+    with _opened(path) as image:
         pages = getattr(image, "n_frames", 1)
         if pages > 1 and image.format != "MPO":  # MPO is a camera's JPEG with a preview attached.
             raise DubitoError(f"{path} holds {pages} pages or frames, not one. Save each as its own file.")
@@ -86,14 +121,22 @@ def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 @contextmanager
+def _opened(path: str | Path) -> Iterator[Image.Image]:
+    # Given a path, Pillow maps uncompressed TIFFs into memory, and then scrambles rotated ones.
+    with _decoding(path), Path(path).open("rb") as file, Image.open(file) as image:
+        check_size(image.size[::-1], path)
+        yield image
+
+
+@contextmanager
 def _decoding(name: str | Path) -> Iterator[None]:
     try:
         yield
     except DubitoError:
         raise
     except Image.DecompressionBombError as error:
-        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
-        raise DubitoError(f"{name} has more than {limit:,} pixels. Cut it into tiles.") from error
+        limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or 0))
+        raise DubitoError(f"{name} has more than {limit:,} pixels. Cut it into parts.") from error
     except UnidentifiedImageError as error:
         raise DubitoError(f"{name} is not an image in a known format. Save it as PNG or JPEG.") from error
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
@@ -102,7 +145,17 @@ def _decoding(name: str | Path) -> Iterator[None]:
         raise DubitoError(f"{name} is damaged ({first_line(error)}). Copy or export it again.") from error
 
 
-def _is_16_bit_colour(image: Image.Image) -> bool:
+def _check_tiff(image: Image.Image, name: str | Path) -> None:
+    """Refuses two 16-bit layouts that Pillow and OpenCV misread without a word."""
+    tags: Mapping[int, Any] = image.tag_v2 if isinstance(image, TiffImageFile) else {}
+    is_planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    is_inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+    if 16 in tags.get(ExifTags.Base.BitsPerSample, ()) and (is_planar or is_inverted):
+        layout = "a plane for each colour" if is_planar else "0 as white"
+        raise DubitoError(f"{name} is a 16-bit TIFF with {layout}. Save it as PNG.")
+
+
+def is_16_bit_colour(image: Image.Image) -> bool:
     if image.mode not in ("RGB", "RGBA"):
         return False
     if isinstance(image, TiffImageFile):
@@ -120,22 +173,13 @@ def _upright_pixels(image: Image.Image) -> np.ndarray:
     return turn_upright(pixels, orientation)
 
 
-def _as_rgb(pixels: np.ndarray, name: str | Path) -> np.ndarray:
+def _as_rgb(pixels: np.ndarray, pixel_range: PixelRange, name: str | Path) -> np.ndarray:
     if pixels.ndim not in (2, 3) or pixels.size == 0 or np.atleast_3d(pixels).shape[2] > 4:
         raise DubitoError(
             f"{name} has shape {pixels.shape}, not HxW or HxWxC with 1 to 4 channels. "
             "Pass one image, with its channels last."
         )
+    check_size(pixels.shape[:2], name)
     pixels = np.atleast_3d(pixels)
-    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].repeat(3, axis=2)
-    if pixels.dtype.kind == "b":
-        pixels = pixels * np.uint8(255)
-    if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
-        return np.require(pixels, f"u{pixels.itemsize}", ["C", "W"])
-    low, high = pixels.min(), pixels.max()
-    if pixels.dtype.kind == "f" and low >= 0 and high <= 1:  # NaN fails both comparisons.
-        return np.require(pixels, np.float32, ["C", "W"])
-    raise DubitoError(
-        f"{name} holds {pixels.dtype} values from {low} to {high}. "
-        "Convert it to uint8, uint16, or finite floats in 0..1."
-    )
+    pixels = in_range(pixels[..., : 3 if pixels.shape[2] >= 3 else 1], pixel_range, name)
+    return pixels if pixels.shape[2] == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)

@@ -7,7 +7,8 @@ import numpy as np
 
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
-from dubito.data.images import load_orientation, open_image, turn_upright
+from dubito.data.images import is_16_bit_colour, load_orientation, open_image, turn_upright
+from dubito.data.volumes import is_volume, stored_voxels
 
 Colour = tuple[int, int, int]
 
@@ -25,7 +26,7 @@ VOC_COLOURS = {_voc_colour(index): index for index in range(256)}
 
 
 class MaskReader:
-    """Reads grey, palette and colour masks alike, as (H, W) int64 class ids with `IGNORE` where ignored.
+    """Reads grey, palette and colour masks alike, and volumes, as int64 class ids with `IGNORE` where ignored.
 
     Args:
         classes: the class of each stored id that may occur, or None if ids are classes.
@@ -65,22 +66,36 @@ class MaskReader:
         return ids
 
     def stored_ids(self, path: Path) -> np.ndarray:
-        """The (H, W) ids as the file has them, before any become classes."""
-        with open_image(path) as image:
-            if image.format in ("JPEG", "MPO"):
-                raise DubitoError(f"{path} is a JPEG, whose compression alters ids. Export masks as PNG.")
-            orientation = load_orientation(image)
-            if image.mode in ("RGBA", "CMYK") or (image.mode in ("P", "PA") and self._by_colour):
-                image = image.convert("RGBA").convert("RGB")
-            pixels = turn_upright(np.asarray(image), orientation)
-        if pixels.ndim == 3:
-            return self._from_colours(pixels, path) if pixels.shape[2] == 3 else pixels[..., 0]
+        """The ids as the file has them, before any become classes."""
+        if is_volume(path):
+            pixels = stored_voxels(path)
+            if pixels.shape[3] > 1:
+                raise DubitoError(f"{path} has {pixels.shape[3]} channels. Store one class id for each voxel.")
+        else:
+            pixels = np.atleast_3d(self._upright(path))
+            if pixels.shape[2] == 3:
+                return self._from_colours(pixels, path)
+        pixels = pixels[..., 0]
         if pixels.dtype.kind != "u" and not np.isin(np.unique(pixels), np.arange(-1, _MAX_ID + 1)).all():
             raise DubitoError(
                 f"{path} holds values from {pixels.min()} to {pixels.max()}, which are not all class ids. "
                 f"Store whole numbers from 0 to {_MAX_ID}."
             )
         return pixels if pixels.dtype.kind == "u" else pixels.astype(np.int32)
+
+    def _upright(self, path: Path) -> np.ndarray:
+        with open_image(path) as image:
+            if image.format in ("JPEG", "MPO"):
+                raise DubitoError(f"{path} is a JPEG, whose compression alters ids. Export masks as PNG.")
+            if is_16_bit_colour(image):
+                raise DubitoError(f"{path} has 16-bit colour, which is no mask. Export the ids as one channel.")
+            # Pillow stretches grey of 2 or 4 bits to 0..255.
+            layout = str(getattr(image, "tile", ""))
+            step = 85 if "L;2" in layout else 17 if "L;4" in layout else 1
+            orientation = load_orientation(image)
+            if image.mode in ("RGBA", "CMYK") or (image.mode in ("P", "PA") and self._by_colour):
+                image = image.convert("RGBA").convert("RGB")
+            return turn_upright(np.asarray(image) // step if step > 1 else np.asarray(image), orientation)
 
     def _from_colours(self, rgb: np.ndarray, path: Path) -> np.ndarray:
         packed, known = _pack(rgb), _pack(self._colours)
@@ -123,7 +138,7 @@ def align(target: np.ndarray, size: tuple[int, ...], orientation: int, *, image:
         if candidate.shape == size:
             return np.ascontiguousarray(candidate)
     raise DubitoError(
-        f"{path} is {target.shape[0]}x{target.shape[1]} but {image} is {size[0]}x{size[1]} (height x width). "
+        f"{path} is {'x'.join(map(str, target.shape))} but {image} is {'x'.join(map(str, size))} (height x width). "
         "Export both at one size."
     )
 

@@ -1,10 +1,12 @@
 """A predictor's metrics on labelled batches, alone or beside the plain model."""
 
 from collections.abc import Iterable
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from dubito.core.batches import batches_of
 from dubito.evaluation.scorecard import Scorecard
 from dubito.evaluation.walk import walk
 from dubito.predictor.predictor import Predictor
@@ -30,9 +32,11 @@ def evaluate(
             under ``"plain"``.
     """
     if report is not None:
-        from dubito.evaluation.comparison import compare
+        from dubito.evaluation.comparison import start_comparison
 
-        comparison = compare(predictor, loader, seed, smooth, fps)
+        batches = batches_of(loader)
+        comparison = start_comparison(predictor, seed, first := next(batches))
+        comparison.add_all(chain([first], batches), 0, smooth, fps)
         comparison.write(Path(report), predictor.describe())
         return comparison.result()
     if isinstance(predictor.task, ObjectTask):

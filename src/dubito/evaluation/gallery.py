@@ -23,11 +23,16 @@ class Gallery:
         self._heap: list[Exhibit] = []
 
     def offer(self, badness: float, name: str, draw: Callable[[], np.ndarray | None]) -> None:
-        full = len(self._heap) == _SHOWN
-        if badness > (self._heap[0].badness if full else 0):
+        if badness > 0 and (len(self._heap) < _SHOWN or Exhibit(badness, name, "") > self._heap[0]):
             picture = draw()
-            exhibit = Exhibit(badness, name, "" if picture is None else embedded(picture))
-            (heapq.heapreplace if full else heapq.heappush)(self._heap, exhibit)
+            self._add(Exhibit(float(badness), name, "" if picture is None else embedded(picture)))
+
+    def merge(self, other: "Gallery") -> None:
+        for exhibit in other._heap:
+            self._add(exhibit)
+
+    def _add(self, exhibit: Exhibit) -> None:
+        (heapq.heappush if len(self._heap) < _SHOWN else heapq.heappushpop)(self._heap, exhibit)
 
     def worst_first(self) -> list[Exhibit]:
         return sorted(self._heap, reverse=True)

@@ -1,7 +1,6 @@
 """Judging a detector, alone or beside the plain one."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from dubito.metrics.objects import ObjectMetrics
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.targets import beside_truth
 from dubito.report import charts
-from dubito.report.overlay import Painter
+from dubito.video.smoothing import Smoothing
 
 
 def judge_objects(predictor: Predictor, loader: Iterable[Any], seed: int) -> dict[str, float]:
@@ -25,34 +24,25 @@ def judge_objects(predictor: Predictor, loader: Iterable[Any], seed: int) -> dic
     return metrics.result()
 
 
-@dataclass
 class ObjectComparison(BesidePlain[ObjectMetrics]):
-    _seen: int = 0
+    def add_all(self, loader: Iterable[Any], first_number: int, smooth: str | Smoothing, fps: float | None) -> None:
+        for batch in batches_of(loader):
+            self._add(batch, first_number)
+            first_number += len(batch.images)
 
     def figures(self) -> list[charts.Chart]:
-        return charts.for_objects(self.ours, self.plain)
+        return charts.for_objects(self.found.ours, self.found.plain)
 
-    def add(self, batch: Batch, plain: Predictor) -> None:
-        for found, truth in beside_truth(plain(batch.images), batch):
-            self.plain.update(found, truth)
+    def _add(self, batch: Batch, first_number: int) -> None:
+        for found, truth in beside_truth(self._plain(batch.images), batch):
+            self.found.plain.update(found, truth)
         for index, (found, truth) in enumerate(beside_truth(self.predictor(batch.images, seed=self.seed), batch)):
-            matches, name = (
-                self.ours.update(found, truth),
-                batch.sources[index] if batch.sources else f"Image {self._seen}",
-            )
+            matches = self.found.ours.update(found, truth)
+            name = batch.sources[index] if batch.sources else f"Image {first_number + index}"
             scores, draw = matches.found.confidence, self._drawing(batch.images[index], found, truth)
             missed = int((~truth.crowd).sum() - (matches.is_right & (scores >= SURE)).sum())
-            self.worst.offer(missed + int((~matches.is_right & (scores >= SURE)).sum()), name, draw)
-            self.confidently_wrong.offer(int((~matches.is_right & (scores > 0.9)).sum()), name, draw)
-            self._seen += 1
+            self.found.worst.offer(missed + int((~matches.is_right & (scores >= SURE)).sum()), name, draw)
+            self.found.confidently_wrong.offer(int((~matches.is_right & (scores > 0.9)).sum()), name, draw)
 
     def _drawing(self, image: Tensor, found: ObjectPrediction, truth: Objects) -> Callable[[], np.ndarray]:
-        painter = Painter(self.predictor.class_names, self.predictor.palette)
-        return lambda: painter.beside_objects(self.predictor.preprocess.picture(image), found, truth)
-
-
-def compare_objects(predictor: Predictor, loader: Iterable[Any], seed: int) -> ObjectComparison:
-    comparison, plain = ObjectComparison(predictor, seed, ObjectMetrics(), ObjectMetrics()), predictor.plain()
-    for batch in batches_of(loader):
-        comparison.add(batch, plain)
-    return comparison
+        return lambda: self.painter.beside_objects(self.predictor.preprocess.picture(image), found, truth)

@@ -1,6 +1,7 @@
 """One predictor's metrics over a data set, in memory that grows only by a few numbers an image."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +12,7 @@ from dubito.core.prediction import ClassPrediction, RegressionPrediction
 from dubito.evaluation.walk import Step
 from dubito.metrics import ClassMetrics, RegressionMetrics, kendall_tau, ranking_iou
 from dubito.metrics.tally import Floats, image_sums, ratio
+from dubito.predictor.targets import BinaryMaskCheck
 from dubito.video.flicker import Flicker
 
 _RANKING_PERCENTS = (10, 30, 50, 70)
@@ -40,9 +42,11 @@ class Scorecard:
     _unfamiliar: list[bool] = field(default_factory=list)
     _flicker: Flicker = field(default_factory=Flicker)
     _coverage: list[Floats] = field(default_factory=list)
+    _check: BinaryMaskCheck = field(default_factory=BinaryMaskCheck)
 
     def add(self, step: Step) -> ImageScores:
         prediction, targets = step.prediction, step.targets
+        self._check.see(step.batch, prediction)
         if len(targets) == 1 and len(prediction.map_size) == 2:
             self._flicker.add(prediction, step.motion)
         if isinstance(prediction, ClassPrediction):
@@ -55,7 +59,19 @@ class Scorecard:
             self._unfamiliar += prediction.unfamiliar.tolist()
         return scores
 
+    def merge(self, other: Self) -> None:
+        """It may use ``other`` up."""
+        if self.metrics and other.metrics:
+            self.metrics.merge(other.metrics)  # type: ignore[arg-type]
+        self.metrics = self.metrics or other.metrics
+        self._images += other._images
+        self._unfamiliar += other._unfamiliar
+        self._coverage += other._coverage
+        self._flicker.merge(other._flicker)
+        self._check.merge(other._check)
+
     def result(self) -> dict[str, float]:
+        self._check.finish()
         errors = np.concatenate([each.error for each in self._images])
         if self.metrics is None or np.isnan(errors).all():
             raise DubitoError("Every target is ignored or missing; check ignore_index, or give labelled data.")

@@ -12,8 +12,8 @@ from dubito.core.batches import Batch, batches_of
 from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction
 from dubito.predictor.predictor import Predictor
-from dubito.predictor.stream import LONGEST_GAP
-from dubito.predictor.targets import BinaryMaskCheck, checked_targets
+from dubito.predictor.stream import follows
+from dubito.predictor.targets import checked_targets
 from dubito.video.motion import DisFlow, Motion, motion_frame
 from dubito.video.smoothing import Smoothing
 
@@ -36,16 +36,6 @@ def predicted(predictor: Predictor, batch: Batch, seed: int, **options: Any) -> 
 def walk(
     predictor: Predictor, loader: Iterable[Any], seed: int, smooth: str | Smoothing, fps: float | None
 ) -> Iterator[Step]:
-    check = BinaryMaskCheck()
-    for step in _steps(predictor, loader, seed, smooth, fps):
-        check.see(step.batch, step.prediction)
-        yield step
-    check.finish()
-
-
-def _steps(
-    predictor: Predictor, loader: Iterable[Any], seed: int, smooth: str | Smoothing, fps: float | None
-) -> Iterator[Step]:
     stream, flow = predictor.start_stream(smooth=smooth, fps=30 if fps is None else fps, seed=seed), DisFlow()
     seen, last_clip, last_time, last_picture = 0, None, 0.0, np.empty(0)
     for batch in batches_of(loader):
@@ -60,7 +50,7 @@ def _steps(
             step, motion = _step(predictor, frame, stream.step(frame.images, time)), None
             if len(step.prediction.map_size) == 2:
                 picture = motion_frame(predictor.preprocess.picture(frame.images[0]))
-                if clip == last_clip and 0 < time - last_time <= LONGEST_GAP and picture.shape == last_picture.shape:
+                if clip == last_clip and follows(time - last_time) and picture.shape == last_picture.shape:
                     motion = Motion(last_picture, picture, flow)
                 last_picture = picture
             yield replace(step, motion=None if motion is None or motion.is_cut() else motion)
@@ -81,4 +71,4 @@ def _frames(batch: Batch, seen: int, fps: float | None) -> Iterator[tuple[Batch,
 
 def _step(predictor: Predictor, batch: Batch, prediction: Prediction) -> Step:
     targets = checked_targets(predictor.task, batch, prediction)
-    return Step(batch, prediction.resized(targets.shape[-2:]) if len(prediction.map_size) == 2 else prediction, targets)
+    return Step(batch, prediction.resized(targets.shape[-len(prediction.map_size) :]), targets)

@@ -58,6 +58,8 @@ def export(
         return predictor.preprocess.normalise(images.permute(0, 3, 1, 2).float() / 255) if preprocess else images
 
     shape = _shape(predictor, size, batch_size, preprocess) if example is None else example.shape
+    if predictor.tiles_for(prepare(torch.empty(shape, device="meta"))):
+        raise DubitoError("An input of that size is cut into tiles, which is no single graph; give a tile's size.")
     # The graph is checked on another input than it was traced on, which shows any value that was baked in.
     traced_on = _random(shape, preprocess, 0)
     checked_on = _random(shape, preprocess, 1) if example is None else example.detach().to("cpu", traced_on.dtype)
@@ -79,7 +81,8 @@ def export(
 
 
 def _shape(predictor: Predictor, size: Sequence[int] | None, batch_size: int, as_bytes: bool) -> Sequence[int]:
-    size = predictor.preprocess.size if size is None else size
+    own = None if predictor.preprocess.keep_aspect else predictor.preprocess.size  # else it is only a limit
+    size = predictor.tile or own if size is None else size
     if size is None:
         raise DubitoError("The model has no working size of its own; give a size such as 360x480.")
     if not isinstance(size, Sequence) or not all(isinstance(n, int) and n > 0 for n in (batch_size, *size)):

@@ -33,6 +33,14 @@ class MeanAveragePrecision:
             mask = truth.masks[index] if self._by_masks and truth.masks is not None else None
             self._truth.append(self._entry(len(self._truth), box, label, mask) | {"iscrowd": int(crowd)})
 
+    def merge(self, other: "MeanAveragePrecision") -> None:
+        images = len(self._images)
+        self._images += [each | {"id": each["id"] + images} for each in other._images]
+        for ours, theirs in ((self._found, other._found), (self._truth, other._truth)):
+            ours += [each | {"id": each["id"] + len(ours), "image_id": each["image_id"] + images} for each in theirs]
+        self._by_masks &= other._by_masks
+        self._most_objects = max(self._most_objects, other._most_objects)
+
     def result(self) -> dict[str, float]:
         """COCO's limit of 100 detections for each image and class is lifted where images hold more objects."""
         with needs("pycocotools", "Mean average precision"):

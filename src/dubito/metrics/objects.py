@@ -1,11 +1,10 @@
 """Every metric for detections and instances, in one pass."""
 
 import warnings
-from collections import defaultdict
+from typing import Self
 
 import numpy as np
 import torch
-from scipy.stats import spearmanr
 from torch import Tensor
 
 from dubito.core.boxes import box_sides
@@ -24,8 +23,8 @@ class ObjectMetrics:
 
     def __init__(self) -> None:
         self.pdq, self.precision, self.boxes = PDQ(), MeanAveragePrecision(), RegressionMetrics()
-        self._doubts: dict[str, ScoreHistogram] = defaultdict(ScoreHistogram)
-        self._columns: dict[str, list[Tensor]] = defaultdict(list)
+        self._doubts: dict[str, ScoreHistogram] = {name: ScoreHistogram() for name in ("confidence", "hybrid")}
+        self._columns: dict[str, list[Tensor]] = {}
         self._objects = self._images = 0
 
     def update(self, found: ObjectPrediction, truth: Objects) -> Matches:
@@ -38,13 +37,23 @@ class ObjectMetrics:
         doubts = {name: 1 - getattr(counted, name) for name in ("confidence", "hybrid", "spatial")}
         for name, values in (doubts | ({} if counted.risk is None else {"risk": counted.risk})).items():
             if len(values):
-                self._doubts[name].update(values.clamp(min=0), (~matches.is_right).long())
+                self._doubts.setdefault(name, ScoreHistogram()).update(values.clamp(min=0), (~matches.is_right).long())
         if len(right.boxes):
             self.boxes.update(matches.errors, right.box_std.square(), matches.errors * 0, {"total": right.box_std})
         columns = {"confidence": counted.confidence, "is_right": matches.is_right, "error": matches.errors.abs()}
         for name, values in (columns | {"spread": right.box_std, "size": box_sides(right.boxes)}).items():
-            self._columns[name].append(values.flatten())
+            self._columns.setdefault(name, []).append(values.flatten().cpu())
         return matches
+
+    def merge(self, other: Self) -> None:
+        self.pdq.merge(other.pdq)
+        self.precision.merge(other.precision)
+        self.boxes.merge(other.boxes)
+        for name, histogram in other._doubts.items():
+            self._doubts.setdefault(name, ScoreHistogram()).merge(histogram)
+        for name, parts in other._columns.items():
+            self._columns.setdefault(name, []).extend(parts)
+        self._objects, self._images = self._objects + other._objects, self._images + other._images
 
     def column(self, name: str) -> np.ndarray:
         """``confidence`` and ``is_right`` for each detection; ``error``, ``spread`` and ``size`` for each side."""
@@ -60,6 +69,8 @@ class ObjectMetrics:
         return counts[used] / max(len(bins), 1), confidence[used] / counts[used], right[used] / counts[used]
 
     def result(self) -> dict[str, float]:
+        from scipy.stats import spearmanr  # slow to import
+
         sure, is_right = self.column("confidence") >= SURE, self.column("is_right")
         shares, confidence, precision = self.reliability()
         result = self.precision.result() | self.pdq.result()
@@ -68,9 +79,7 @@ class ObjectMetrics:
             "objects": self._objects,
             "ece": float(shares @ np.abs(confidence - precision)) if len(shares) else np.nan,
         }
-        result |= {
-            f"auroc_{name}": self._doubts[name].result()["auroc"] for name in {"confidence", "hybrid", *self._doubts}
-        }
+        result |= {f"auroc_{name}": histogram.result()["auroc"] for name, histogram in self._doubts.items()}
         boxes = self.boxes.result() if is_right.any() else {}
         result |= {f"box_{name}": boxes.get(name, np.nan) for name in ("mae", "auce", "coverage_90")}
         with warnings.catch_warnings(action="ignore"):  # a hard box has no spread, and so no correlation

@@ -42,6 +42,10 @@ class PDQ:
         self.false += len(label) - int(is_match.sum())
         self.missed += int((~crowd).sum() - counted.sum())
 
+    def merge(self, other: "PDQ") -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
     def result(self) -> dict[str, float]:
         """With no objects and no detections, nothing is wrong: PDQ is 1."""
         total = self.true + self.false + self.missed

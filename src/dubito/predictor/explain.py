@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dubito.core.errors import ModelError
+from dubito.core.maps import on_grid
 from dubito.core.seeds import generator
 from dubito.posteriors.point import PointEstimate
 from dubito.predictor.padding import Padder
@@ -28,6 +29,7 @@ def describe(predictor: "Predictor") -> str:
         _method(predictor),
         predictor.precision,
         predictor.preprocess.describe(),
+        predictor.tile and f"tiles of {'x'.join(map(str, predictor.tile))}",
         calibration.describe() if calibration else "not calibrated",
         calibration and calibration.coverage and f"conformal coverage {calibration.coverage:.0%}",
         novelty and f"novelty at {novelty.false_alarm_rate:.1%} false alarms",
@@ -58,6 +60,8 @@ def explain(predictor: "Predictor", images: Tensor | None, last_shape: Sequence[
 
 
 def _plan(predictor: "Predictor", images: Tensor) -> list[str]:
+    images = on_grid(images, tiles[0].region) if (tiles := predictor.tiles_for(images)) else images
+
     def accepted(padded: Tensor) -> tuple[Forward, Sequence[int] | None]:
         forward = predictor.forward_for(padded, afresh=True)
         shape = forward(0).shape

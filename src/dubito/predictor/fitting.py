@@ -20,6 +20,7 @@ from dubito.core.protocols import Posterior
 from dubito.core.seeds import borrowed_generators
 from dubito.metrics.matching import Matches, matched
 from dubito.posteriors.dropout import Dropout
+from dubito.predictor.mosaic import TiledBatches
 from dubito.predictor.problem import QUICK_VALUES, FitProblem, Report
 from dubito.predictor.request import Request
 from dubito.predictor.samples import sampled_draws
@@ -46,6 +47,10 @@ def fit(
         check_false_alarm_rate(false_alarm_rate)
     learns = predictor.posterior.learns(predictor.model)
     train, val = repeatable(train) if learns else train, None if val is None else repeatable(val)
+    train, val = (
+        TiledBatches(train, predictor.tiles_for),
+        None if val is None else TiledBatches(val, predictor.tiles_for),
+    )
     rest = batches_of(train)
     opening = opening_of(rest, QUICK_VALUES)
     taps = [] if false_alarm_rate is None else feature_taps(predictor, opening[0].images[:2])
@@ -95,7 +100,7 @@ def _fitted_posterior(predictor: "Predictor", problem: FitProblem, has_labels: b
 def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None) -> None:
     if coverage is not None and not 0 < coverage < 1:
         raise DubitoError(f"coverage is {coverage}; give a share between 0 and 1, such as 0.9.")
-    val, level = repeatable(val), coverage or _DEFAULT_COVERAGE
+    val, level = TiledBatches(repeatable(val), predictor.tiles_for), coverage or _DEFAULT_COVERAGE
     calibration: Calibration
     if isinstance(predictor.task, ObjectTask):
         calibration, units = fit_objects(_matched(predictor.unfitted(), batches_of(val)), level)
@@ -114,6 +119,7 @@ def feature_taps(predictor: "Predictor", images: Tensor) -> list[Tap]:
     """Where to read this model's features."""
     if isinstance(predictor.model, torch.jit.ScriptModule):
         raise DubitoError("Features cannot be read inside a TorchScript model; pass the nn.Module it was made from.")
+    images = next(iter(TiledBatches([images], predictor.tiles_for))).images
     head = None  # that of a detector reads proposals or queries, which are no map of the image
     if not isinstance(predictor.task, ObjectTask):
         at_head = predictor.unfitted().variant(posterior=Dropout(where="head"), samples=1)

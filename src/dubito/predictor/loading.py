@@ -79,6 +79,7 @@ def _ensemble(members: Sequence[Predictor], options: dict[str, Any]) -> Predicto
             part = next(part for part in settings if settings[part] != expected[part])
             raise DubitoError(f"Models 1 and {number} of the ensemble differ in their {part}; give models that agree.")
     own: dict[str, Any] = {"class_names": first.class_names, "palette": first.palette, "precision": first.precision}
+    own |= {"tile": first.tile, "size": first.preprocess.size} if first.tile else {}
     own |= {"task": first.task.name, **settings_of(first)["task"]["options"]}
     return wrap([each.model for each in members], hints=Hints(first.task.name, first.preprocess), **own | options)
 

@@ -1,5 +1,6 @@
 """A predictor to and from a saved folder."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
@@ -34,6 +35,7 @@ def settings_of(predictor: Predictor) -> dict[str, Any]:
         "samples": predictor.asked_samples if posterior.distinct_draws else predictor.samples,
         "precision": predictor.precision,
         "preprocess": asdict(predictor.preprocess),
+        "tile": predictor.tile,
         "class_names": predictor.class_names and list(predictor.class_names),
         "palette": predictor.palette and [list(map(int, colour)) for colour in predictor.palette],
         **flattened(predictor)[0],
@@ -46,6 +48,14 @@ def _options(part: Any) -> dict[str, Any]:
 
 def tensors_of(predictor: Predictor) -> dict[str, torch.Tensor]:
     return {_MODEL + name: tensor for name, tensor in predictor.model.state_dict().items()} | flattened(predictor)[1]
+
+
+def fingerprint_of(predictor: Predictor) -> dict[str, Any]:
+    """JSON values that are equal where two predictors give the same results."""
+    digest = hashlib.sha256()
+    for tensor in tensors_of(predictor).values():
+        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return json.loads(json.dumps(settings_of(predictor))) | {"weights": digest.hexdigest()}
 
 
 def save(predictor: Predictor, folder: Path, half: bool) -> None:
@@ -115,6 +125,8 @@ def _still_valid(saved: dict[str, Any], current: dict[str, Any]) -> set[str]:
 
 def _wrap_options(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     options = {name: settings[name] for name in ("samples", "precision", "class_names", "palette")}
+    if settings.get("tile"):
+        options |= {"tile": settings["tile"], "size": settings["preprocess"]["size"]}
     for part in ("task", "method"):
         if overrides.get(part, settings[part]["name"]) == settings[part]["name"]:
             options |= {part: settings[part]["name"], **settings[part]["options"]}

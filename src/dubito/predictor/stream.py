@@ -30,9 +30,14 @@ if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
 
 # Frames further apart share too little for the past to make up for fewer draws.
-LONGEST_GAP = 0.3
+_LONGEST_GAP = 0.3
 _DRAWS_A_SECOND, _CHEAP_DRAWS = 15, 4
 _FRAMES_AT_ONCE = 2
+
+
+def follows(seconds: float) -> bool:
+    """Whether a frame that comes so long after another can build on it."""
+    return 0 < seconds <= _LONGEST_GAP
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class Stream:
 
     def push(self, frame: ImageSource, time: float | None = None) -> Any:
         """The prediction for the next frame, as ``predict`` gives it. ``time`` is in seconds."""
-        return self._job_for(read_image(frame), time, resize=True).run()
+        return self._job_for(self._read(frame), time, resize=True).run()
 
     def step(self, images: Tensor, time: float | None = None) -> Prediction:
         """The same for the tensor that the model takes, a batch of one."""
@@ -93,7 +98,7 @@ class Stream:
         with workers(_FRAMES_AT_ONCE + 1, torch.get_num_threads() // _FRAMES_AT_ONCE) as pool:
             try:
                 for frame, time in frames:
-                    job = pool.submit(self._job_for, read_image(frame), time, resize).result()
+                    job = pool.submit(self._job_for, self._read(frame), time, resize).result()
                     if job.overlaps:
                         waiting.append(pool.submit(job.run))
                     while len(waiting) > (_FRAMES_AT_ONCE if job.overlaps else 0):
@@ -105,6 +110,9 @@ class Stream:
                 yield from (each.result() for each in waiting)  # a damaged file keeps the frames before the damage
                 raise
             yield from (each.result() for each in waiting)
+
+    def _read(self, frame: ImageSource) -> np.ndarray:
+        return read_image(frame, self._predictor.preprocess.pixel_range)
 
     def _job_for(self, pixels: np.ndarray, time: float | None, resize: bool) -> _Job:
         images = self._predictor.prepare(pixels)
@@ -121,14 +129,14 @@ class Stream:
     def _job(self, images: Tensor, time: float | None, source_size: Sequence[int]) -> _Job:
         time = self._time + self._interval if time is None else time
         seconds, self._time = time - self._time, time
-        if self._smoothing is None:
+        if self._smoothing is None or self._predictor.tiles_for(images):
             return _Job(lambda: self._predictor.run(images, replace(self._request, samples=None)))
         if images.ndim != 4 or len(images) != 1:
             raise DubitoError(f"A frame has shape {tuple(images.shape)}; smoothing takes one image at a time.")
         previous, self._previous = self._previous, motion_frame(self._predictor.preprocess.picture(images[0]))
         size, self._size = self._size, (*images.shape, *source_size)
         smoother, self._smoother = self._smoother, None
-        if smoother and size == self._size and 0 < seconds <= LONGEST_GAP:
+        if smoother and size == self._size and follows(seconds):
             motion = Motion(self._padded(previous, images), self._padded(self._previous, images), self._flow)
             if not motion.is_cut():
                 self._smoother = smoother
@@ -136,7 +144,7 @@ class Stream:
         return _Job(lambda: self._begin(images))
 
     def _begin(self, images: Tensor) -> Prediction:
-        summaries = []
+        summaries, self._draws_taken = [], 0
 
         def keep(summary: Summary, padded_size: Sequence[int]) -> Prediction:
             summaries.append(summary)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
+from dubito.core.maps import nearest
 from dubito.core.objects import ObjectPrediction, Objects
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.protocols import Task
@@ -16,16 +16,17 @@ class BinaryMaskCheck:
     """Masks of 0 and 255 would read as background and void, and every figure would leave the foreground out."""
 
     def __init__(self) -> None:
-        self._saw_255, self._saw_foreground, self._saw_background = False, False, False
+        self._seen = dict.fromkeys((0, 1, 255), False)
 
     def see(self, batch: Batch, prediction: Prediction) -> None:
         if isinstance(prediction, ClassPrediction) and prediction.map_size and prediction.shape[1] == 2:
-            self._saw_255 |= bool((batch.labels() == 255).any())
-            self._saw_foreground |= bool((batch.labels() == 1).any())
-            self._saw_background |= bool((batch.labels() == 0).any())
+            self._seen = {label: seen or bool((batch.labels() == label).any()) for label, seen in self._seen.items()}
+
+    def merge(self, other: "BinaryMaskCheck") -> None:
+        self._seen = {label: seen or other._seen[label] for label, seen in self._seen.items()}
 
     def finish(self) -> None:
-        if self._saw_255 and self._saw_background and not self._saw_foreground:
+        if self._seen[0] and self._seen[255] and not self._seen[1]:
             raise DubitoError(
                 "The masks hold only 0 and 255, and 255 means unlabelled; pass (masks > 0) as the targets."
             )
@@ -37,7 +38,8 @@ def checked_targets(task: Task, batch: Batch, prediction: Prediction) -> Tensor:
         task.targets(batch.labels().to(prediction.total.device), prediction.shape),
         prediction.total.shape,
     )
-    resizable = batch.sources is not None and len(prediction.map_size) == 2 and targets.shape[:-2] == expected[:-2]
+    axes = len(prediction.map_size)
+    resizable = batch.sources is not None and axes and targets.shape[:-axes] == expected[:-axes]
     if targets.shape != expected and not resizable:
         raise DubitoError(
             f"The targets have shape {tuple(batch.labels().shape)}; for these images, give {tuple(expected)}."
@@ -47,10 +49,7 @@ def checked_targets(task: Task, batch: Batch, prediction: Prediction) -> Tensor:
 
 def targets_at_working_size(task: Task, batch: Batch, prediction: Prediction) -> Tensor:
     targets = checked_targets(task, batch, prediction)
-    if targets.shape == prediction.total.shape:
-        return targets
-    flat = targets.reshape(1, -1, *targets.shape[-2:]).float()
-    return F.interpolate(flat, prediction.map_size, mode="nearest-exact").view(prediction.total.shape).to(targets.dtype)
+    return nearest(targets, prediction.map_size)
 
 
 def beside_truth(prediction: ObjectPrediction, batch: Batch) -> Iterator[tuple[ObjectPrediction, Objects]]:

@@ -29,6 +29,8 @@ def wrap(
     size: Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    pixel_range: Sequence[float] | None = None,
+    tile: Sequence[int] | None = None,
     class_names: Sequence[str] | None = None,
     palette: Sequence[Sequence[int]] | None = None,
     device: str | torch.device | None = None,
@@ -48,6 +50,9 @@ def wrap(
         samples: The number of draws; by default 30, or all the members of an ensemble.
         size: The working (H, W) for ``predict``. Like ``mean``, ``std`` and ``class_names``, it comes
             from the model's own config where it has one.
+        pixel_range: The stored values of black and white in files and arrays of over 8 bits, such as (0, 4095).
+        tile: Cut larger inputs into overlapping tiles of this size. Images then keep their own size, unless ``size``
+            is given too.
         device: Where to run. A model that is elsewhere is copied there.
         precision: ``"float32"``, or ``"bfloat16"`` to run the model (never the statistics) in that.
         runner: ``"fast"``, or ``"plain"`` for the reference loop.
@@ -75,16 +80,17 @@ def wrap(
     options = _given(outputs=hints.outputs, ignore_index=hints.ignore_index) | dict(hints.options) | options
     if method == "dropout" and options.get("where", "auto") == "auto" and "within" not in options:
         options |= {"where": hints.sites.get(task_type.name, "auto"), "within": hints.sites.get("within")}
-    preprocess = dataclasses.replace(
-        hints.preprocess or _usual_preprocess(model),
-        **_given(size=size, mean=mean, std=std, keep_aspect=None if size is None else False),
-    )
+    preprocess = hints.preprocess or _usual_preprocess(model)
+    if size is not None or tile is not None:
+        preprocess = dataclasses.replace(preprocess, size=size, keep_aspect=False)
+    preprocess = dataclasses.replace(preprocess, **_given(mean=mean, std=std, pixel_range=pixel_range))
     return Predictor(
         model,
         _made(task_type, options),
         _made(method_type, options),
         samples=samples,
         preprocess=preprocess,
+        tile=tile,
         class_names=class_names or hints.class_names,
         palette=palette,
         runner=runner,
@@ -119,7 +125,8 @@ def _plain_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
 
 
 def _usual_preprocess(model: nn.Module) -> Preprocess:
-    return Preprocess(mean=(0.0,), std=(1.0,)) if input_channels(model) == 1 else Preprocess()
+    channels = input_channels(model)
+    return Preprocess() if channels == 3 else Preprocess(mean=(0.0,) * channels, std=(1.0,) * channels)
 
 
 def _named(kind: str, name: str | None, choices: Mapping[str, Part]) -> Part:

@@ -41,7 +41,8 @@ def class_key(width: int, classes: Sequence[tuple[str, Colour]]) -> np.ndarray:
     """As many of ``classes`` as fit on two lines."""
     strip, draw = _strip(width, "Prediction")
     left, top = float(_MARGIN), 7 + _LINE
-    for name, colour in classes:
+    for text, colour in classes:
+        name = " ".join(text.split())  # Pillow cannot measure several lines
         length = 13 + draw.textlength(name, font(12))
         if left + length > width:
             left, top = _MARGIN, top + _LINE

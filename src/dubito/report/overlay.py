@@ -13,6 +13,7 @@ from dubito.core.labels import IGNORE
 from dubito.core.objects import SURE, ObjectPrediction, Objects
 from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from dubito.data.images import to_uint8
+from dubito.data.volumes import Pixels, Volume
 from dubito.objects.proofreading import mask_entropy
 from dubito.report import legend
 from dubito.report.objects import with_objects, with_truth
@@ -36,7 +37,9 @@ class Painter:
     palette: Sequence[Sequence[int]] | None = None
     value_range: Sequence[float] | None = None
 
-    def __call__(self, image: np.ndarray, prediction: Prediction) -> np.ndarray:
+    def __call__(self, image: Pixels, prediction: Prediction) -> np.ndarray:
+        if isinstance(image, Volume):
+            image, prediction = _least_sure_slice(image, prediction)
         picture = _fitted(to_uint8(image))
         if isinstance(prediction, ObjectPrediction):
             return np.hstack(self._objects(picture, prediction))
@@ -136,6 +139,16 @@ def value_range(prediction: Prediction) -> list[float] | None:
         high + room,
         max(room, 2 * float(prediction.total.median().sqrt())),
     ]
+
+
+def _least_sure_slice(volume: Volume, prediction: Prediction) -> tuple[np.ndarray, Prediction]:
+    if not prediction.map_size:
+        return volume.picture(len(volume) // 2), prediction
+    axis = volume.slice_axis - 3
+    doubts = prediction.total.movedim(axis, 0).flatten(1).mean(1)
+    index = int(doubts.argmax())
+    picture = volume.picture(int((index + 0.5) * len(volume) / len(doubts)))
+    return picture, prediction.map(lambda maps: maps.select(axis, index))
 
 
 def _class_doubts(grey: np.ndarray, prediction: ClassPrediction) -> list[np.ndarray]:

@@ -1,8 +1,9 @@
 """A video's uncertainty over time, laid out for an SVG of 1000 by 100 units."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+
+import numpy as np
 
 _WIDTH, _HEIGHT, _POINTS = 1000, 100, 500
 
@@ -18,15 +19,12 @@ class Timeline:
     marks: list[tuple[float, float, int]]
 
 
-def timeline(source: str, rows: Sequence[Mapping[str, Any]], card_numbers: Mapping[int, int]) -> Timeline:
-    """``card_numbers`` are by frame. A long video keeps the peak of each stretch, so no bad moment is lost."""
-    seconds, highest = rows[-1]["time"], max(row["total"] for row in rows)
-
-    def place(row: Mapping[str, Any]) -> tuple[float, float]:
-        return round(_WIDTH * row["time"] / (seconds or 1), 1), round(_HEIGHT * (1 - row["total"] / (highest or 1)), 1)
-
-    step = -(-len(rows) // _POINTS)
-    peaks = (max(rows[start : start + step], key=lambda row: row["total"]) for start in range(0, len(rows), step))
-    points = " ".join("{},{}".format(*place(row)) for row in peaks)
-    marks = [(*place(row), card_numbers[row["frame"]]) for row in rows if row["frame"] in card_numbers]
-    return Timeline(source, seconds, highest, points, marks)
+def timeline(source: str, frames: np.ndarray, card_numbers: Mapping[int, int]) -> Timeline:
+    """From each frame's time and total uncertainty, (N, 2). A long video keeps the peak of each stretch."""
+    seconds, highest = frames.max(0).tolist()
+    places = np.abs(frames / (seconds or 1, highest or 1) - (0, 1)) * (_WIDTH, _HEIGHT)
+    peaks = (stretch[stretch[:, 1].argmin()] for stretch in np.array_split(places, min(len(places), _POINTS)))
+    marks = [
+        (round(places[frame, 0], 1), round(places[frame, 1], 1), card_numbers[frame]) for frame in sorted(card_numbers)
+    ]
+    return Timeline(source, seconds, highest, " ".join(f"{x:.1f},{y:.1f}" for x, y in peaks), marks)

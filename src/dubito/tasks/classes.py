@@ -12,6 +12,7 @@ from torch import Tensor
 from dubito.core.errors import DubitoError
 from dubito.core.gaussian_logits import GaussianLogits
 from dubito.core.labels import IGNORE
+from dubito.core.limits import check_classes
 from dubito.core.maps import Maps
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.protocols import Task
@@ -60,6 +61,7 @@ class ClassTask(Task):
         return Maps(probs.clamp(min=_TINY).log())
 
     def summary(self, decoded: Maps, variance: bool) -> ClassSummary:
+        check_classes(decoded.channels, decoded.shape[3:])
         return ClassSummary((decoded.shape[1], decoded.channels, *decoded.shape[3:]), decoded.like(), variance)
 
     def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:

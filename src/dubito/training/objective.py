@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE, known
 from dubito.core.maps import Maps, resized
+from dubito.core.processes import Processes
 from dubito.core.protocols import Task
 from dubito.nn.losses import median_frequency_weights, overlap_loss
 from dubito.nn.task_weights import LearnedTaskWeights
 from dubito.tasks.classes import ClassTask
-from dubito.training.processes import Processes
 from dubito.training.recipe import Recipe
 
 

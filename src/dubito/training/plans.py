@@ -46,6 +46,11 @@ def labelled_plan(
     """It reads every file, so that a bad one is named before any long work."""
     parts = (part for split in filter(None, (data, val)) for part in getattr(split, "parts", {"": split}).values())
     classes, first = max(part.check() for part in parts), data.first if isinstance(data, JoinedSplit) else data
+    if first[0].image.ndim > 3:
+        raise DubitoError(
+            f"{first[0].source} is a volume, and dubito's own architectures take images; train a model of your own, "
+            "then run dubito fit."
+        )
     plan = Plan(task, data, size or working_size(data), 1 if task == "regression" else classes)
     plan.options = {"val": val, "class_names": first.class_names, "palette": first.palette}
     if aleatoric and task in ("multitask", "instances"):

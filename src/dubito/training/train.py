@@ -15,13 +15,13 @@ from dubito.checkpoints.folder import MANIFEST
 from dubito.core.errors import DubitoError
 from dubito.core.labels import known
 from dubito.core.modules import copied
+from dubito.core.processes import joined_processes, own_device
 from dubito.evaluation.evaluate import evaluate
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.saving import settings_of
 from dubito.predictor.wrap import on_device, wrap
 from dubito.training.loop import Loop, Step
 from dubito.training.objective import Objective
-from dubito.training.processes import joined_processes, own_device
 from dubito.training.progress import CURVES, PLOTS, Progress, can_resume
 from dubito.training.recipe import Recipe, recipe_for
 from dubito.training.samples import Items, PlainBatches, Samples

@@ -16,6 +16,9 @@ class Flicker:
         self.change, self.pixels = 0.0, 0
         self._previous: Tensor | None = None
 
+    def merge(self, other: "Flicker") -> None:
+        self.change, self.pixels = self.change + other.change, self.pixels + other.pixels
+
     def add(self, prediction: Prediction, motion: Motion | None) -> None:
         """``prediction`` is a batch of one; ``motion`` leads back to the one added before, or is None."""
         is_classes = isinstance(prediction, ClassPrediction)

@@ -1,11 +1,13 @@
 """Labelled data sets, recognised by how their files are laid out."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
 from dubito.data.files import natural_key
+from dubito.data.images import PixelRange
 from dubito.data.layouts import (
     camvid,
     cityscapes,
@@ -47,6 +49,7 @@ def open_split(
     task: str | None = None,
     ignore_index: int | None = None,
     depth_scale: float | None = None,
+    pixel_range: PixelRange = None,
 ) -> Split:
     """One split of the data set at `root`. Call its `check` before any long work.
 
@@ -56,6 +59,7 @@ def open_split(
         task: chooses where there are both masks and depth. Without it, a `depth_scale` chooses depth.
         ignore_index: a mask id to leave out, beside the layout's own void.
         depth_scale: the stored value of one metre, such as 1000 for millimetres.
+        pixel_range: the stored values of black and white in images of over 8 bits.
     """
     root = Path(root)
     if depth_scale is not None and not 1 <= depth_scale < float("inf"):
@@ -74,7 +78,7 @@ def open_split(
     if not opened:
         what = root if split is None else f"Split {split!r} of {root}"
         raise DubitoError(f"{what} is empty. Expected files laid out as {layout.looks_like}.")
-    return opened
+    return replace(opened, pixel_range=pixel_range)
 
 
 def split_names(root: Path, task: str | None = None) -> list[str | None]:

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dubito.core.errors import DubitoError
-from dubito.data.files import iter_images, subfolders
+from dubito.data.files import iter_images, subfolders, suffix_of
 from dubito.data.layouts.split import Record
 
 SPLIT_NAMES = frozenset(
     {"train", "training", "trainval", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 )
 # Where several of these folders lie side by side, the earlier name wins.
-IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "rgb", "frames", "color")
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir", "jpegimages", "rgb", "frames", "color", "imagestr")
 MASK_FOLDERS = (
     *("masks", "mask", "labels", "label", "annotations", "annotation", "annot", "ann_dir"),
-    *("segmentations", "segmentation", "seg", "gt", "ground_truth", "groundtruth", "targets"),
+    *("segmentations", "segmentation", "seg", "gt", "ground_truth", "groundtruth", "targets", "labelstr"),
 )
 
 
@@ -25,7 +25,7 @@ def _affix(*words: str) -> re.Pattern[str]:
     return re.compile(rf"[_.\- ](?:{choice})$|^(?:{choice})[_.\- ]?(?=\d)", re.IGNORECASE)
 
 
-_IMAGE_AFFIX = _affix("image", "img", "rgb", "colors?", "sat", "leftImg8bit")
+_IMAGE_AFFIX = _affix("image", "img", "rgb", "colors?", "sat", "leftImg8bit", "0000")
 _TARGET_AFFIX = _affix(
     *(
         "masks?",
@@ -113,4 +113,5 @@ def pair(
 
 
 def _name(path: Path, folder: Path, affix: re.Pattern[str] | None = None) -> tuple[str, ...]:
-    return *path.parts[len(folder.parts) : -1], affix.sub("", path.stem) if affix else path.stem
+    stem = path.name.removesuffix(suffix_of(path))
+    return *path.parts[len(folder.parts) : -1], affix.sub("", stem) if affix else stem

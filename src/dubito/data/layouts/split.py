@@ -11,8 +11,9 @@ import numpy as np
 
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
-from dubito.data.images import read_header, read_image
+from dubito.data.images import PixelRange, read_header
 from dubito.data.masks import Colour, align, tally
+from dubito.data.volumes import Volume, is_volume, read_pixels, slice_axis_of, volume_size
 
 if TYPE_CHECKING:
     from dubito.core.objects import Objects
@@ -22,7 +23,7 @@ Place = TypeVar("Place")
 
 @dataclass(frozen=True)
 class Example:
-    """An image as `read_image` gives it, and its target.
+    """An image as `read_image` gives it, or the voxels of a volume or of one slice, and its target.
 
     `target` is a class index, (H, W) int64 ids with `IGNORE` where ignored, or (H, W) float32 metres with
     NaN where missing; `Objects`; or a dict for several tasks.
@@ -40,7 +41,8 @@ class Example:
 class Record:
     """An example before it is read. `source` is the image's path, unless `pixels` are already at hand.
 
-    A `target` that is a function gives the objects of an image of that upright (H, W) size.
+    A `target` that is a function gives the objects of an image of that upright (H, W) size. `layer` picks one
+    slice of a volume.
     """
 
     source: str
@@ -48,6 +50,7 @@ class Record:
     clip: str | None = None
     time: float | None = None
     pixels: np.ndarray | None = None
+    layer: int | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Split:
     class_names: tuple[str, ...] | None = None
     palette: tuple[Colour, ...] | None = field(default=None, repr=False)
     category_ids: tuple[int, ...] | None = field(default=None, repr=False)
+    pixel_range: PixelRange = None
+    _last_volume: dict[str, tuple[Volume, Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.records)
@@ -70,8 +75,24 @@ class Split:
 
     def __getitem__(self, index: int) -> Example:
         record = self.records[index]
-        image = read_image(record.source if record.pixels is None else record.pixels)
-        return Example(image, self.target_of(record), record.source, record.clip, record.time)
+        if record.layer is not None:
+            volume, target = self._volume_of(record)
+            image, target = volume[record.layer], target.take(record.layer, volume.slice_axis)
+        else:
+            pixels = read_pixels(record.source if record.pixels is None else record.pixels, self.pixel_range)
+            image, target = pixels.voxels if isinstance(pixels, Volume) else pixels, self.target_of(record)
+        return Example(image, target, record.source, record.clip, record.time)
+
+    def sliced(self) -> "Split":
+        """With each volume as its slices, for a 2-D model. They count as one clip, since they are not independent."""
+
+        def slices(record: Record) -> list[Record]:
+            if record.pixels is not None or not isinstance(record.target, Path) or not is_volume(record.source):
+                return [record]
+            count = volume_size(record.source)[slice_axis_of(record.source)]
+            return [replace(record, clip=record.source, layer=layer) for layer in range(count)]
+
+        return replace(self, records=[each for record in self.records for each in slices(record)])
 
     def subset(self, indices: Iterable[int]) -> "Split":
         return replace(self, records=[self.records[index] for index in indices])
@@ -105,7 +126,7 @@ class Split:
         return max(highest + 1, 1 if self.task in ("detection", "instances") else 2)
 
     def target_of(self, record: Record) -> Any:
-        header = read_header(Path(record.source)) if record.pixels is None else None
+        header = _header(record.source) if record.pixels is None else None
         if isinstance(record.target, int):
             return record.target
         assert header is not None
@@ -114,6 +135,14 @@ class Split:
             return record.target((height, width))
         assert self.read_target is not None
         return align(self.read_target(record.target), *header, image=record.source, path=record.target)
+
+    def _volume_of(self, record: Record) -> tuple[Volume, Any]:
+        if record.source not in self._last_volume:
+            self._last_volume.clear()
+            volume = read_pixels(record.source, self.pixel_range)
+            assert isinstance(volume, Volume)
+            self._last_volume[record.source] = volume, self.target_of(record)
+        return self._last_volume[record.source]
 
     def _labels(self, record: Record, limit: float) -> list[int]:
         """The classes in a record. Any known depth counts as class 0."""
@@ -133,6 +162,10 @@ class Split:
                 "Check that model and labels belong together, or give that id as the ignore index."
             )
         return np.flatnonzero(np.bincount(target[target != IGNORE])).tolist()
+
+
+def _header(source: str) -> tuple[tuple[int, ...], int]:
+    return (volume_size(source), 1) if is_volume(source) else read_header(Path(source))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,85 @@
+"""All that a comparison has gathered so far, in a form that is merged and kept on disk."""
+
+import heapq
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, Protocol, Self, TypeVar
+
+import numpy as np
+import torch
+
+from dubito.core.batches import Batch
+from dubito.core.files import replacing
+from dubito.evaluation.gallery import Exhibit, Gallery
+from dubito.evaluation.scorecard import ImageScores, Scorecard
+from dubito.metrics.calibration import CalibrationHistogram
+from dubito.metrics.classes import ClassMetrics
+from dubito.metrics.coco import MeanAveragePrecision
+from dubito.metrics.confusion import GroupedCounts
+from dubito.metrics.objects import ObjectMetrics
+from dubito.metrics.patches import PatchHistogram
+from dubito.metrics.pdq import PDQ
+from dubito.metrics.regression import RegressionMetrics
+from dubito.metrics.scores import Rankings, ScoreHistogram
+from dubito.metrics.tally import Tally
+from dubito.predictor.targets import BinaryMaskCheck
+from dubito.video.flicker import Flicker
+
+_SAMPLE_VALUES = 6_000_000
+
+
+class _Metrics(Protocol):
+    def result(self) -> dict[str, float]: ...
+
+    def merge(self, other: Self) -> object: ...
+
+
+Metrics = TypeVar("Metrics", bound=_Metrics)
+
+
+@dataclass
+class Findings(Generic[Metrics]):
+    """Our metrics and the plain model's, with the images that the report shows.
+
+    Attributes:
+        sample: A few batches, each with its random key, on which the number of draws is varied.
+        starts: The number of the first example in each run of them that has been added.
+    """
+
+    ours: Metrics
+    plain: Metrics
+    worst: Gallery = field(default_factory=Gallery)
+    confidently_wrong: Gallery = field(default_factory=Gallery)
+    sample: list[tuple[float, Batch]] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+
+    def offer_sample(self, key: float, batch: Batch) -> None:
+        heapq.heappush(self.sample, (key, batch))
+        while len(self.sample) > 1 and sum(each.images.numel() for _, each in self.sample) > _SAMPLE_VALUES:
+            heapq.heappop(self.sample)
+
+    def merge(self, other: Self) -> None:
+        self.ours.merge(other.ours)
+        self.plain.merge(other.plain)
+        self.worst.merge(other.worst)
+        self.confidently_wrong.merge(other.confidently_wrong)
+        self.starts += other.starts
+        for key, batch in other.sample:
+            self.offer_sample(key, batch)
+
+
+# Loading builds these plain records and tensors, and refuses anything else.
+_HELD: list = [Findings, Batch, Gallery, Exhibit, Scorecard, ImageScores, Flicker, Tally, Rankings, ScoreHistogram]
+_HELD += [ClassMetrics, CalibrationHistogram, GroupedCounts, PatchHistogram, RegressionMetrics, BinaryMaskCheck]
+_HELD += [ObjectMetrics, MeanAveragePrecision, PDQ, np.ndarray, np.dtype, np.dtypes.Float64DType]
+_HELD += [np.empty(0).__reduce__()[0]]
+
+
+def write_findings(path: Path, findings: Findings) -> None:
+    with replacing(path) as partial:
+        torch.save(findings, partial)
+
+
+def read_findings(path: Path) -> Findings:
+    with torch.serialization.safe_globals(_HELD):
+        return torch.load(path, "cpu", weights_only=True)

@@ -1,0 +1,131 @@
+"""16-bit grey data, one-logit masks and volumes, as a medical researcher brings them."""
+
+import csv
+import json
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+import dubito
+from dubito.data.images import read_image
+from dubito.data.volumes import read_pixels
+
+# A voxel is foreground where it is brighter than the middle of its range.
+SOURCE = """
+from torch import nn
+
+def threshold(convolution, dropout, channels=1):
+    spread, head = convolution(channels, 8, 1), convolution(8, 1, 1, bias=False)
+    nn.init.constant_(spread.weight, 1 / channels), nn.init.constant_(spread.bias, -0.5), nn.init.ones_(head.weight)
+    return nn.Sequential(spread, dropout(0.25), head)
+
+flat = lambda: threshold(nn.Conv2d, nn.Dropout2d)
+deep = lambda: threshold(nn.Conv3d, nn.Dropout3d)
+four = lambda: threshold(nn.Conv3d, nn.Dropout3d, 4)
+"""
+AFFINE = np.array([[0, -2, 0, 10], [0.5, 0, 0, -4], [0, 0, 3, 7], [0, 0, 0, 1.0]])
+
+
+@pytest.fixture
+def model(run):
+    Path("net.py").write_text(SOURCE)
+    return lambda name: f"--model net.py:{name} --task segmentation --samples 4"
+
+
+def scan(seed=0, shape=(9, 12, 7)):
+    return np.random.default_rng(seed).integers(4096, size=shape).astype(np.uint16)
+
+
+def save(path, values, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    if ".nii" in str(path).lower():
+        nibabel.save(nibabel.Nifti1Image(values, AFFINE), path)
+    else:
+        tifffile.imwrite(path, values, **{"photometric": "minisblack"} | options)
+
+
+@pytest.mark.parametrize("name", ["flat", "deep"])
+def test_each_kind_of_file_gives_the_same_maps_on_its_own_axes(run, model, name):
+    (
+        save("in/a.nii.gz", scan()),
+        save("in/b.NII", scan().astype(np.float32)),
+        save("in/c.tif", scan(), compression="lzw"),
+    )
+    run(f"predict in {model(name)} --pixel-range 0,4095 --out out")
+    first = np.load("out/a.npz")
+    assert (first["labels"] == (scan() > 2047)).all() and first["epistemic"].max() > 0
+    for other in "bc":
+        np.testing.assert_allclose(np.load(f"out/{other}.npz")["total"], first["total"], atol=1e-6)
+    for file, key in (("prediction", "labels"), ("total", "total"), ("epistemic", "epistemic")):
+        saved = nibabel.load(f"out/a.{file}.nii.gz")
+        assert (saved.get_fdata() == first[key]).all() and (saved.affine == AFFINE).all()
+    out = dubito.load(f"net.py:{name}", task="segmentation", samples=4, pixel_range=(0, 4095)).predict("in/c.tif")
+    np.testing.assert_allclose(out.total[0], first["total"], atol=1e-6)
+
+
+def test_slices_are_the_last_axis_of_nifti_and_the_pages_of_a_tiff(tmp_path):
+    save(tmp_path / "a.nii", scan()), save(tmp_path / "a.tif", scan())
+    assert (read_pixels(tmp_path / "a.nii")[3][..., 0] == scan()[:, :, 3]).all()
+    assert (read_pixels(tmp_path / "a.tif")[3][..., 0] == scan()[3]).all()
+
+
+def test_channels_are_not_taken_for_slices(run, model):
+    values = scan(shape=(5, 6, 7, 4))
+    save("a.nii", values), save("b.tif", np.moveaxis(values, 3, 1), imagej=True, metadata={"axes": "ZCYX"})
+    run(f"predict a.nii b.tif {model('four')} --pixel-range 0,4095 --out out")
+    assert all((np.load(f"out/{name}.npz")["labels"] == (values.mean(3) > 2047.5)).all() for name in "ab")
+    assert "4 channels" in run(f"predict a.nii {model('deep')} --pixel-range 0,4095 --out other", status=1)
+
+
+def test_a_ct_window_follows_the_files_slope_and_clips(tmp_path):
+    image = nibabel.Nifti1Image(np.array([0, 12, 362, 712, 2000], np.int16).reshape(1, 1, 5), AFFINE)
+    image.header.set_slope_inter(2, -1024)
+    nibabel.save(image, tmp_path / "ct.nii")
+    assert read_pixels(tmp_path / "ct.nii", (-1000, 400)).voxels.ravel().tolist() == [0, 0, 0.5, 1, 1]
+    with pytest.raises(dubito.DubitoError, match=r"from -1024.* to 2976.*--pixel-range"):
+        read_pixels(tmp_path / "ct.nii")
+
+
+def test_twelve_bits_with_their_range_are_the_same_picture(run, model):
+    Image.fromarray(scan(shape=(20, 30))).save("a.png")
+    run(f"predict a.png {model('flat')} --pixel-range 0,4095 --out out")
+    assert (np.load("out/a.npz")["labels"] == (scan(shape=(20, 30)) > 2047)).all()
+    assert np.asarray(Image.open("out/a.overlay.jpg"))[:300, :480].mean() > 60
+    with pytest.warns(UserWarning, match="--pixel-range 0,4095"):
+        run(f"predict a.png {model('flat')} --out dark")
+    assert (read_image(np.full((2, 2), 200, np.uint8), (0, 4095)) == 200).all()
+
+
+def test_a_tiff_packed_in_twelve_bits_knows_its_range(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.array([[0, 4095]], np.uint16), bitspersample=12)
+    assert read_image(tmp_path / "a.tif")[0, :, 0].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "images"), [("flat", 70), ("deep", 10), ("deep --tile 8x8x8", 10), ("deep --size 18x24x14", 10)]
+)
+def test_volumes_are_fitted_judged_and_ranked(run, model, quick_fits, name, images):
+    for split, first in (("train", 0), ("val", 10)):
+        for seed in range(first, first + 10):
+            save(f"data/{split}/imagesTr/case{seed}_0000.nii.gz", scan(seed))
+            save(f"data/{split}/labelsTr/case{seed}.nii.gz", (scan(seed) > 2047).astype(np.float32))
+    run(f"fit {model(name)} --pixel-range 0,4095 --data data --out fitted")
+    fitted = f"--model net.py:{name.split()[0]} --weights fitted"
+    run(f"evaluate {fitted} --data data --split val --json metrics.json")
+    metrics = json.loads(Path("metrics.json").read_text())
+    assert metrics["images"] == images and metrics["accuracy"] > (0.8 if "size" in name else 0.999)
+    run(f"rank data/val/imagesTr {fitted} --top 3 --frames chosen --out chosen.csv")
+    with Path("chosen.csv").open() as file:
+        assert {Path(row["source"]).name for row in csv.DictReader(file)} == {p.name for p in Path("chosen").iterdir()}
+    assert "is a volume" in run("train --data data --pixel-range 0,4095 --out trained", status=1)
+
+
+def test_a_damaged_volume_is_named(run, model):
+    save("in/a.nii.gz", scan()), save("in/b.nii.gz", scan())
+    Path("in/b.nii.gz").write_bytes(Path("in/b.nii.gz").read_bytes()[:600]), Path("in/c.nii").write_text("text")
+    errors = run(f"predict in {model('deep')} --pixel-range 0,4095 --out out", status=1).splitlines()
+    assert ["in/b.nii.gz" in errors[0], "in/c.nii" in errors[1], Path("out/a.npz").exists()] == [True] * 3
