@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import dubito
 from benchmarks.cases import CLASSES, warmed_up
 from benchmarks.speed import DRAWS, Method, seconds
+from dubito.core.modules import LAYERS
 
 SHAPE = (1, 3, 352, 480)
 
@@ -25,10 +26,10 @@ class Pixels(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = copy.deepcopy(model).requires_grad_(False)
-        self.model.segmentation_head.requires_grad_()
+        [each for each in self.model.modules() if isinstance(each, LAYERS)][-1].requires_grad_()
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(images).movedim(1, -1).flatten(0, 2)
+        return self.model(images).movedim(1, -1).flatten(0, -2)
 
 
 def laplace_torch(model: nn.Module) -> Method:

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from dubito.batch.summary import write_summary
 from dubito.data.video import VideoReader, VideoWriter
 from dubito.evaluation.comparison import Comparison
 from dubito.evaluation.findings import read_findings
+from dubito.runners.onnx_session import Session
 
 TESTS = Path(__file__).parent.parent
 COMMANDS = {
@@ -132,6 +134,23 @@ def test_a_video_in_parts_is_the_video_as_one_stream(run, tiny):
     with VideoReader("out/drive.mp4") as video:
         assert [frame.time for frame in video] == pytest.approx(np.arange(45) / 10)
     assert sorted(path.name for path in Path("out").iterdir() if path.is_dir()) == []
+
+
+@pytest.mark.parametrize("other_size", [(30, 41), (22, 35)])
+def test_many_images_at_once_give_what_python_gives(run, tiny, photo, request, monkeypatch, other_size):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    runs, session = [], Session.__call__
+    monkeypatch.setattr(Session, "__call__", lambda *arguments: runs.append(1) or session(*arguments))
+    paths = [photo(f"in/{seed}.png", seed, other_size if seed == 9 else (30, 41)) for seed in range(20)]
+    Path("in/0.jpg").write_text("no image")
+    run(f"predict in {tiny} --samples 12 --out out", status=1)
+    run(f"rank in {tiny} --samples 12 --top 20", status=1)
+    predictor = dubito.load("net.py:segmenter", task="segmentation", samples=12)
+    expected = [float(predictor.predict(path).total.mean()) for path in paths]
+    assert [float(row["total"]) for row in rows("out/summary.csv")] == pytest.approx(expected, abs=1e-6)
+    assert sorted(float(row["score"]) for row in rows("to-label.csv")) == pytest.approx(sorted(expected), abs=1e-6)
+    assert (len(runs) >= 40) == (other_size == (30, 41))
 
 
 def test_objects_merge_to_the_metrics_of_one_pass():

@@ -56,7 +56,7 @@ FREEZABLE = [
 
 
 @pytest.mark.parametrize("function", nets.AWKWARD)
-@pytest.mark.parametrize("samples", [1, 3])
+@pytest.mark.parametrize("samples", [1, 3, 12])
 def test_awkward_models(function, samples):
     assert is_frozen(nets.Custom(function), frames(), samples=samples) or function not in FREEZABLE
 
@@ -72,6 +72,9 @@ LAYERS = {
     "pieces": lambda x: torch.cat(x.chunk(4, 2)[::-1], 2) + torch.cat(x.split([1, 5], 1)[::-1], 1) + x[:, 1:2],
     "tokens": lambda x: F.layer_norm(x.permute(0, 2, 3, 1), [6]).movedim(-1, 1) @ x.transpose(2, 3),
     "groups": lambda x: F.group_norm(torch.stack([x, x * x]).sum(0), 2, torch.arange(6.0), torch.ones(6)),
+    "uneven pool": lambda x: F.adaptive_avg_pool2d(x, (3, 7)),
+    "powers": lambda x: (x.square() + 1).sqrt().log() + x.abs() ** 1.5 + F.elu(x, 0.5) + F.softplus(x),
+    "picks": lambda x: x * x[:, -1, None] + x.unbind(1)[2] + F.instance_norm(x),
     "nearest": lambda x: F.interpolate(x, (31, 50)),
     "bilinear": lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"),
     "bicubic": lambda x: F.interpolate(x, (31, 50), mode="bicubic", align_corners=True),
@@ -102,8 +105,13 @@ def test_a_value_smuggled_past_the_trace_is_caught():
     assert not is_frozen(nets.Custom(smuggle), frames())
 
 
-def test_many_draws_go_to_the_fast_runner():
-    assert not is_frozen(nets.segmenter(), frames(), samples=20)
+@pytest.mark.parametrize("tap", [Tap("1", True), Tap("4", False)])
+def test_many_draws_with_features_before_or_after_the_noise(tap):
+    assert is_frozen(nets.segmenter(), frames(), samples=20, taps=[tap])
+
+
+def test_dropout_that_is_off_is_no_obstacle():
+    assert is_frozen(nets.segmenter(), frames(), method="none")
 
 
 def test_a_closing_resize_is_deferred():

@@ -1,18 +1,29 @@
 """Going through many files, as one process among several that may be stopped at any time."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
+from typing import TypeVar
 
 from dubito.batch.failures import Failures
 from dubito.batch.journal import Entry, Journal
+from dubito.batch.steady import are_many, steadied
+from dubito.core import fused
+from dubito.core.background import overlapped
+from dubito.core.prediction import Prediction
 from dubito.core.processes import Processes
 from dubito.data.video import Frame, VideoReader
+from dubito.data.volumes import Pixels
 from dubito.predictor.predictor import Predictor
+from dubito.predictor.request import Request
+
+Result = TypeVar("Result")
 
 PART_FRAMES = 600
 """A video is worked on in parts of this length, each of which depends on no other."""
@@ -42,6 +53,9 @@ class Job:
     seed: int = 0
     every: int = 1
     on_progress: Callable[[float, float], None] = lambda done, total: None
+    _steady: Predictor = field(init=False)
+    _at_once: int = 1
+    _model_lock: AbstractContextManager[object] = field(default_factory=threading.Lock)
 
     @property
     def lead_in(self) -> int:
@@ -59,27 +73,55 @@ class Job:
     def after_video(self, entry: Entry) -> None:
         """This process has done all that it will of that video."""
 
+    def request(self, pixels: Pixels) -> Request:
+        return Request(self.seed)
+
+    def is_streamed(self, entry: Entry) -> bool:
+        """Whether it goes through a stream, which has an engine of its own."""
+        return False
+
+    def predicted(self, pixels: Pixels) -> tuple[Prediction, Request]:
+        with self._model_lock, self.failures.in_model():
+            return self._steady.run_on(pixels, request := self.request(pixels)), request
+
+    def each_frame(self, work: Callable[[Frame], Result], frames: Iterator[Frame]) -> Iterator[tuple[Frame, Result]]:
+        return ((frame, result()) for frame, result in overlapped(work, frames, self._at_once))
+
     def record(self, entry: Entry) -> None:
         self.journal.add(entry, self.processes.rank)
 
-    def work_through(self, pending: Sequence[Pending], total: int) -> None:
+    def work_through(self, pending: Sequence[Pending], entries: Sequence[Entry]) -> None:
         """This process's share. Once all are through, the first has the whole journal and every failure."""
-        for number, each in enumerate(pending):
-            report = partial(self._report, total - len(pending) + number, total)
-            with self.failures.caught(each.entry.source):
-                if each.entry.is_video:
-                    self._video(each, number, report)
-                elif self.processes.takes(number):
-                    self.do_image(entry := each.entry.blank())
-                    entry.finished = True
-                    self.record(entry)
-            report(1)
+        alone = [entry for entry in entries if pending and not self.is_streamed(entry)]
+        self._steady, self._at_once = steadied(self.predictor, alone, self.request)
+        if self._steady is not self.predictor:
+            self._model_lock = nullcontext()
+        with fused.switched(are_many(entries)):
+            self._work(pending, partial(self._report, len(entries) - len(pending), len(entries)))
         self.failures.join(self.processes.gathered(self.failures.by_source))
         if self.processes.count > 1 and self.processes.is_first:
             self.journal.read()
 
-    def _report(self, done: int, total: int, share: float) -> None:
-        self.on_progress(done + share, total)
+    def _work(self, pending: Sequence[Pending], report: Callable[[int, float], None]) -> None:
+        for is_video, run in groupby(enumerate(pending), lambda pair: pair[1].entry.is_video):
+            if is_video:
+                for number, each in run:
+                    with self.failures.caught(each.entry.source):
+                        self._video(each, number, partial(report, number))
+                continue
+            mine = ((number, each.entry) for number, each in run if self.processes.takes(number))
+            for (number, entry), finish in overlapped(lambda pair: self._image(pair[1]), mine, self._at_once):
+                with self.failures.caught(entry.source):
+                    finish()
+                report(number, 1)
+
+    def _report(self, done: int, total: int, number: int, share: float) -> None:
+        self.on_progress(done + number + share, total)
+
+    def _image(self, entry: Entry) -> None:
+        self.do_image(entry := entry.blank())
+        entry.finished = True
+        self.record(entry)
 
     def _video(self, pending: Pending, number: int, report: Callable[[float], None]) -> None:
         with VideoReader(pending.entry.source) as video:

@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 
 import cv2
@@ -16,15 +16,14 @@ from dubito.batch.detections import listed
 from dubito.batch.job import Job, Pending, is_lead_in, shared_plan
 from dubito.batch.journal import Entry, Row
 from dubito.batch.results import NIFTI_MAPS, ResultsFolder, map_names, picture_name, users_inputs
+from dubito.batch.steady import first_pixels, readable
 from dubito.batch.summary import write_summary
 from dubito.core.background import done_behind
-from dubito.core.errors import DubitoError
 from dubito.core.files import replacing
 from dubito.core.objects import SURE, ObjectPrediction
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.data.video import Frame, VideoReader, VideoWriter
 from dubito.data.volumes import Pixels, nifti_like, size_of
-from dubito.predictor.request import Request
 from dubito.predictor.saving import fingerprint_of
 from dubito.predictor.stream import Stream
 from dubito.report.overlay import Painter, value_range
@@ -50,7 +49,7 @@ class PredictJob(Job):
         pending = shared_plan(self.processes, self.results.path, partial(self._begin, entries, overwrite))
         self.results.state = self.processes.from_first(lambda: self.results.state)
         try:
-            self.work_through(pending, len(entries))
+            self.work_through(pending, entries)
         except BaseException:
             if self.processes.count == 1:  # other processes may still be writing
                 self._finish()
@@ -60,12 +59,14 @@ class PredictJob(Job):
 
     @property
     def lead_in(self) -> int:
-        return _LEAD_IN if smoothing_named(self.smooth) else 0
+        return _LEAD_IN if self._smooths else 0
+
+    def is_streamed(self, entry: Entry) -> bool:
+        return entry.is_video and self._smooths
 
     def do_image(self, entry: Entry) -> None:
         pixels = self.predictor.read(entry.source)
-        with self.failures.in_model():
-            prediction = self.predictor.run_on(pixels, Request(self.seed))
+        prediction, _ = self.predicted(pixels)
         picture = self._painter(pixels, prediction)
         self.record(entry)
         if entry.has_maps:
@@ -75,13 +76,6 @@ class PredictJob(Job):
         entry.rows.append({"frame": 0, **self._row(prediction, pixels)})
 
     def do_part(self, entry: Entry, frames: Iterator[Frame], video: VideoReader) -> None:
-        reading: deque[Frame] = deque()  # the stream is a few frames ahead
-
-        def timed() -> Iterator[tuple[np.ndarray, float]]:
-            for frame in frames:
-                reading.append(frame)
-                yield frame.image, frame.time
-
         def write(frame: Frame, prediction: Prediction) -> None:
             # Parts are joined as they are, so all their pictures keep the size of the video's first frame.
             image = frame.image if frame.image.shape[:2] == size else cv2.resize(frame.image, size[::-1])
@@ -89,20 +83,37 @@ class PredictJob(Job):
             entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction, frame.image)})
 
         self.record(entry)
-        self._stream.reset()
-        size = _first_frame(entry.source).shape[:2]
+        size = size_of(first_pixels(self.predictor, entry))
         with (
             replacing(self.results.part_path(entry), keep_if=lambda: bool(entry.rows)) as path,
             VideoWriter(path, video.fps) as writer,
             done_behind() as queue,
         ):
-            for prediction in self._stream.push_all(timed(), resize=False):
-                if not is_lead_in(frame := reading.popleft(), entry):
+            for frame, prediction in self._predictions(frames):
+                if not is_lead_in(frame, entry):
                     queue(write, frame, prediction)
 
     def after_video(self, entry: Entry) -> None:
         if self.processes.count == 1:
             self.results.join_parts(entry.name)
+
+    def _predictions(self, frames: Iterator[Frame]) -> Iterator[tuple[Frame, Prediction]]:
+        if not self._smooths:
+            return self.each_frame(lambda frame: self.predicted(frame.image)[0], frames)
+        reading: deque[Frame] = deque()  # the stream is a few frames ahead
+
+        def timed() -> Iterator[tuple[np.ndarray, float]]:
+            for frame in frames:
+                reading.append(frame)
+                yield frame.image, frame.time
+
+        self._stream.reset()
+        return ((reading.popleft(), prediction) for prediction in self._stream.push_all(timed(), resize=False))
+
+    @property
+    def _smooths(self) -> bool:
+        has_maps = self.predictor.task.name in ("segmentation", "regression")
+        return self.smooth != "none" and (has_maps or self.smooth != "flow")
 
     @cached_property
     def _stream(self) -> Stream:
@@ -116,12 +127,9 @@ class PredictJob(Job):
     def _begin(self, entries: Sequence[Entry], overwrite: bool) -> list[Pending]:
         settings = fingerprint_of(self.predictor) | {"seed": self.seed, "smooth": self.smooth}
         pending = self.results.begin(entries, settings, overwrite)
-        for entry in entries if self.predictor.task.name == "regression" else ():
-            if "value_range" in self.results.state:
-                break
-            with suppress(DubitoError):  # it is named when its turn comes
-                pixels = _first_frame(entry.source) if entry.is_video else self.predictor.read(entry.source)
-                self.results.remember(value_range=value_range(self.predictor.run_on(pixels, Request(self.seed))))
+        if self.predictor.task.name == "regression" and "value_range" not in self.results.state:
+            for pixels in islice(readable(self.predictor, entries), 1):
+                self.results.remember(value_range=value_range(self.predictor.run_on(pixels, self.request(pixels))))
         return pending
 
     def _finish(self) -> None:
@@ -147,8 +155,3 @@ class PredictJob(Job):
         if isinstance(prediction, ClassPrediction) and not prediction.map_size:
             row |= {"label": self._painter.name(int(prediction.labels)), "confidence": prediction.confidence.item()}
         return row
-
-
-def _first_frame(source: str) -> np.ndarray:
-    with VideoReader(source) as video:
-        return next(iter(video)).image

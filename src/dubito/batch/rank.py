@@ -64,12 +64,17 @@ class RankJob(Job):
 
     def run(self, inputs: Sequence[Input], labelled: Sequence[Input], top: int) -> list[Item]:
         """The first process gets the choice, and the others nothing."""
+        known = [name for name, has in self._scores().items() if has]
+        if self.by and self.by not in known:
+            raise DubitoError(
+                f"This predictor has no score {self.by!r}; use one of {', '.join(known)}, or fit it first."
+            )
         done = {entry.name: (origin, entry) for origin, entry in map(_with_entry, labelled)}
         new = {entry.name: (origin, entry) for origin, entry in map(_with_entry, inputs) if entry.name not in done}
         if not new:
             raise DubitoError("Every input is among the labelled ones; give some that are not.")
         entries = [entry for _, entry in (new | done).values()]
-        self.work_through(shared_plan(self.processes, self._folder, partial(self._begin, entries)), len(entries))
+        self.work_through(shared_plan(self.processes, self._folder, partial(self._begin, entries)), entries)
         if not self.processes.is_first:
             return []
         items, embeddings = list[Item](), bytearray()
@@ -95,8 +100,17 @@ class RankJob(Job):
         entry.rows.append({"frame": 0, "time": None, **self._row(self.predictor.read(entry.source))})
 
     def do_part(self, entry: Entry, frames: Iterator[Frame], video: VideoReader) -> None:
-        for frame in frames:
-            entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(frame.image)})
+        for frame, row in self.each_frame(lambda frame: self._row(frame.image), frames):
+            entry.rows.append({"frame": frame.index, "time": frame.time, **row})
+
+    def request(self, pixels: Pixels) -> Request:
+        self._taps = self._taps or feature_taps(self.predictor, next(self.predictor.inputs_for(pixels)))
+        return Request(self.seed, capture=Capture(self._taps))
+
+    def _scores(self) -> dict[str, object]:
+        """Whether the predictor gives each."""
+        has_risk = self.predictor.task.name != "regression" and self.predictor.calibration
+        return {"risk": has_risk, "total": 1, "aleatoric": 1, "epistemic": 1, "novelty": self.predictor.novelty}
 
     @property
     def _folder(self) -> Path:
@@ -119,18 +133,13 @@ class RankJob(Job):
         ]
 
     def _row(self, pixels: Pixels) -> Row:
-        with self.failures.in_model():
-            self._taps = self._taps or feature_taps(self.predictor, next(self.predictor.inputs_for(pixels)))
-            prediction = self.predictor.run_on(pixels, Request(self.seed, capture=(capture := Capture(self._taps))))
-            scores = prediction.image_scores()
-            if self.by and self.by not in scores:
-                raise DubitoError(
-                    f"This predictor has no score {self.by!r}; use one of {', '.join(scores)}, or fit it first."
-                )
+        prediction, request = self.predicted(pixels)
+        assert request.capture
+        scores = prediction.image_scores()
         image, values = (
             (pixels.picture(len(pixels) // 2), pixels.voxels) if isinstance(pixels, Volume) else [pixels] * 2
         )
-        embedding = torch.cat([_features(list(capture.features.values())), _thumbnail(image)]).half()
+        embedding = torch.cat([_features(list(request.capture.features.values())), _thumbnail(image)]).half()
         score = float(scores[self.by or next(iter(scores))])
         if self.by is None and prediction.image_novelty is not None:
             score += max(0.0, float(prediction.image_novelty) - 1)  # a model can be sure of what it has never seen

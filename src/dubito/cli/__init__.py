@@ -1,5 +1,6 @@
 """The command line. Commands import torch only when they run, so that ``--help`` answers at once."""
 
+import gc
 import logging
 import sys
 import warnings
@@ -12,6 +13,7 @@ from dubito.cli.demo import demo
 from dubito.cli.evaluate import evaluate
 from dubito.cli.export import export
 from dubito.cli.fit import fit
+from dubito.cli.options import finish_starting
 from dubito.cli.predict import predict
 from dubito.cli.rank import rank
 from dubito.cli.shift import shift
@@ -51,6 +53,7 @@ def main() -> None:
     for library in ("timm", "huggingface_hub"):
         logging.getLogger(library).setLevel(logging.ERROR)
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    gc.disable()  # see finish_starting
     try:
         app()
     except DubitoError as error:
@@ -59,3 +62,5 @@ def main() -> None:
     except OSError as error:
         complain(f"{error}; check the path, its permissions and the free space.")
         sys.exit(1)
+    finally:
+        finish_starting()

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import gc
 import inspect
 import shutil
 from collections.abc import Callable
@@ -16,7 +17,9 @@ from dubito.core.errors import DubitoError
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
 
-MODEL_NAMES = "street, a saved folder, timm:NAME, hf:REPO, torchvision:NAME or file.py:function"
+MODEL_NAMES = (
+    "street, a saved folder, timm:NAME, hf:REPO, torchvision:NAME, smp:ARCHITECTURE/ENCODER or file.py:function"
+)
 METHOD_NAMES = "dropout, none, or for dubito fit: auto, laplace, concrete, bbb, ensemble, bootstrap, sgld, hmc, distill"
 
 Model = Annotated[str, typer.Option(help=f"One of {MODEL_NAMES}.")]
@@ -64,9 +67,19 @@ class ModelOptions:
         given = {key: _PARSERS.get(key, _same)(value) for key, value in vars(self).items() if value is not None}
         from dubito.core.processes import own_device
         from dubito.predictor.loading import load
+        from dubito.runners.heap import keep_more_freed_memory
 
+        keep_more_freed_memory()
         given["device"] = own_device(best_device(self.device))
-        return load(name, **given | more)
+        predictor = load(name, **given | more)
+        finish_starting()
+        return predictor
+
+
+def finish_starting() -> None:
+    """Searching torch's own objects for garbage, as they are imported and again at exit, would take over a second."""
+    gc.freeze()
+    gc.enable()
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -16,6 +16,7 @@ from dubito.cli.options import (
     Seed,
     Size,
     best_device,
+    finish_starting,
     parse_numbers,
     parse_size,
     refuse_existing,
@@ -88,6 +89,7 @@ def train(
     from dubito.training.progress import can_resume
     from dubito.training.train import train as run
 
+    finish_starting()
     refuse_existing(out / MANIFEST, overwrite or can_resume(out))
     if task not in (None, "regression", *_TASKS):
         raise DubitoError(f"There is no task {task!r}; use {', '.join(_TASKS)}.")

@@ -2,14 +2,18 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
 _DEPTH = 4
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -26,6 +30,26 @@ def workers(count: int, cores_each: int) -> Iterator[ThreadPoolExecutor]:
         wait([pool.submit(take_share) for _ in range(count)])
         torch.set_num_threads(cores)  # running threads keep their own number; this is the default for new ones
         yield pool
+
+
+def overlapped(
+    work: Callable[[Item], Result], items: Iterable[Item], at_once: int
+) -> Iterator[tuple[Item, Callable[[], Result]]]:
+    """Each item in order, with a function that gives the result of its work or raises its error."""
+    if at_once == 1:
+        yield from ((item, partial(work, item)) for item in items)
+        return
+    waiting: deque[tuple[Item, Callable[[], Result]]] = deque()
+    with workers(at_once, torch.get_num_threads() // at_once) as pool:
+        try:
+            for item in items:
+                waiting.append((item, pool.submit(work, item).result))
+                if len(waiting) > at_once:
+                    yield waiting.popleft()
+        except Exception:
+            yield from waiting  # a damaged file keeps the frames before the damage
+            raise
+        yield from waiting
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from itertools import product
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -54,6 +55,9 @@ class Maps:
     resizes: tuple[Resize, ...] = ()
     basis: Tensor | None = None
 
+    is_for_any_input: ClassVar[bool] = False
+    """Whether what is done to it becomes a graph, so that no step may be left out for these values."""
+
     @property
     def channels(self) -> int:
         """Without any standard deviations."""
@@ -96,7 +100,8 @@ class Maps:
         if self.values.ndim != 5 or not self.resizes:
             return on_grid(self.whole(), grid)
         down, across = (
-            _matrix(self.resizes, axis, self.values.shape[3 + axis])[grid[axis]].to(self.like()) for axis in (0, 1)
+            resize_matrix(self.resizes, axis, self.values.shape[3 + axis])[grid[axis]].to(self.like())
+            for axis in (0, 1)
         )
         # Channels stay innermost, as convolutions leave them.
         rows = down @ self.values.to(self.dtype).movedim(2, -1).flatten(3)
@@ -204,7 +209,7 @@ def sparse_grid(size: Sequence[int], points: int, rng: np.random.Generator) -> t
 
 
 @lru_cache(maxsize=32)
-def _matrix(resizes: tuple[Resize, ...], axis: int, length: int) -> Tensor:
+def resize_matrix(resizes: tuple[Resize, ...], axis: int, length: int) -> Tensor:
     with torch.inference_mode(False):  # it outlives the call, and may serve in training
         matrix = resizes[0].matrix(axis, length)
         for resize in resizes[1:]:
@@ -218,7 +223,7 @@ def _spans(
 ) -> list[tuple[slice, slice, Tensor]]:
     """Stretches of one resized axis, each with the source stretch that it reads and the weights."""
     spans, start = [], 0
-    for weights in _matrix(resizes, axis, length).split(step):
+    for weights in resize_matrix(resizes, axis, length).split(step):
         read = weights.any(0).nonzero()
         source = slice(int(read[0]), int(read[-1]) + 1)
         spans.append((slice(start, start + len(weights)), source, weights[:, source].contiguous().to(device, dtype)))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
@@ -36,13 +36,19 @@ def tensors_in(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
+def tensor_named(model: nn.Module, name: str) -> Tensor:
+    path, _, key = name.rpartition(".")
+    with suppress(AttributeError, KeyError):
+        module = model.get_submodule(path)
+        if (tensor := {**module._parameters, **module._buffers}[key]) is not None:
+            return tensor
+    raise DubitoError(f"The model no longer has {name!r}, which was fitted; fit again.")
+
+
 @contextmanager
 def swapped(model: nn.Module, values: Mapping[str, Tensor | None]) -> Iterator[None]:
     """For a while, ``values`` stand in for the parameters and buffers of those names, wherever they are tied."""
-    own = tensors_in(model)
-    if missing := values.keys() - own.keys():
-        raise DubitoError(f"The model no longer has {min(missing)!r}, which was fitted; fit again.")
-    stand_ins = {id(own[name]): value for name, value in values.items()}
+    stand_ins = {id(tensor_named(model, name)): value for name, value in values.items()}
     stores: list[dict] = [store for module in model.modules() for store in (module._parameters, module._buffers)]
     places = [(store, key, tensor) for store in stores for key, tensor in store.items() if id(tensor) in stand_ins]
     try:
@@ -63,8 +69,9 @@ def submodule(model: nn.Module, name: str) -> nn.Module:
 
 def matching(model: nn.Module, patterns: str | Sequence[str], keywords: str = "") -> dict[str, nn.Module]:
     """The modules with these names or patterns. ``keywords`` lists what else the user could have given."""
-    modules, chosen = dict(model.named_modules()), {}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    patterns, chosen = [patterns] if isinstance(patterns, str) else patterns, {}
+    modules = dict(model.named_modules()) if patterns else {}
+    for pattern in patterns:
         names = [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, str(pattern))]
         if not names:
             raise DubitoError(

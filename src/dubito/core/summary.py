@@ -8,6 +8,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from dubito.core import fused
 from dubito.core.gaussian_logits import GaussianLogits, mixed
 from dubito.core.maps import Maps, Region
 from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
@@ -75,6 +76,8 @@ class ClassSummary:
             self._add_gaussians(draws, draws.basis)
         elif draws.values.requires_grad:
             self._add_plainly(draws)
+        elif self.squares is None and fused.suits(draws):
+            fused.add_fused(draws, self.probs, self.entropy)
         else:
             self._add_quickly(draws)
         self.count += len(draws.values) if draws.basis is None else 2
@@ -104,8 +107,10 @@ class ClassSummary:
     def _add_quickly(self, draws: Maps) -> None:
         # Softmax ignores a shift, so the largest logit comes off before the maps are enlarged.
         values = draws.copied_values()
+        if draws.is_for_any_input:  # ONNX Runtime would otherwise begin every group, and hold them all in memory
+            values.add_(0 * (self.probs.flatten()[0] + self.entropy.flatten()[0]))
         values.sub_(values.amax(2, keepdim=True)).mul_(_BITS_PER_NAT).clamp_(min=_FEWEST_BITS)
-        may_underflow = bool(draws.resizes and values.amin() < _SAFE_BITS)
+        may_underflow = bool(draws.resizes and (draws.is_for_any_input or values.amin() < _SAFE_BITS))
         scratch = Scratch()
         for region, bits in replace(draws, values=values).tiles():
             if may_underflow:
@@ -114,8 +119,8 @@ class ClassSummary:
             weights = torch.exp2(bits, out=scratch.like(bits))
             scale = _sum(weights, 2).reciprocal_()
             negative_entropy = scale.log().addcmul_(_sum(bits.mul_(weights), 2), scale, value=1 / _BITS_PER_NAT)
-            self.entropy[region].sub_(_sum(negative_entropy, 0)[0])
-            self.probs[region].add_(_sum(weights.mul_(scale), 0)[0])
+            self.entropy[region].sub_(_sum(negative_entropy, 0).squeeze(0))
+            self.probs[region].add_(_sum(weights.mul_(scale), 0).squeeze(0))
             if self.squares is not None:
                 self.squares[region].add_(_sum(weights.square_(), 0)[0])
 

@@ -1,7 +1,6 @@
 """Draws in the plain operations that an exporter can follow."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,6 +11,7 @@ from dubito.runners.fast import FastRunner
 from dubito.runners.forward import Forward
 from dubito.runners.layout import call_plainly
 from dubito.runners.parts import Part, SplitTrace, without_writes
+from dubito.runners.rewrite import masks_folded
 from dubito.runners.tape import Slot, Tape
 from dubito.runners.trace import Trace, Untraceable, trace
 
@@ -21,6 +21,11 @@ _GROUP_VALUES = 10_000_000
 
 class _Untiled(Maps):
     """Tiles suit the cache, but each would add its own nodes to the graph."""
+
+    is_for_any_input = True
+
+    def copied_values(self) -> Tensor:
+        return self.values.clone()
 
     def tiles(self) -> Iterator[tuple[Region, Tensor]]:
         yield (), self.whole().clone()
@@ -39,12 +44,19 @@ class ExportRunner(FastRunner):
             for slot, noise in self._split.noises.items():
                 self._noises[slot] = [_packed(noise.sample(range(n, n + 1))[0]) for n in range(forward.samples)]
         held: list[Maps] = []
-        for draw, maps in enumerate(self._split.draws(forward, self._noise), 1):
+        for draw, maps in enumerate(self._each_draw(self._split, forward), 1):
             dense = forward.task.is_dense(maps.shape[1:], forward.images.shape)
             held.append(maps.resized(forward.images.shape[2:]) if dense else maps)
             if draw == forward.samples or (len(held) + 1) * torch.Size(held[0].shape).numel() > _GROUP_VALUES:
-                yield _Untiled(replace(held[0], values=torch.cat([each.values for each in held])).whole())
+                yield _Untiled(torch.cat([each.values for each in held]), held[0].resizes)
                 held = []
+
+    def _each_draw(self, split: SplitTrace, forward: Forward) -> Iterator[Maps]:
+        if not split.shares_taps:
+            return split.draws(forward, self._noise)
+        tape = masks_folded(split.rest(forward))
+        outputs = (tape.play_all(partial(self._noise, draw=draw), call_plainly)[0] for draw in range(forward.samples))
+        return (Maps(output[None], tape.resizes) for output in outputs)
 
     def _noise(self, slot: Slot, draw: int) -> Tensor:
         values, scale = self._noises[slot][draw]

@@ -182,7 +182,7 @@ class Stream:
         samples, turn = self._draws(images, seconds)
         request = replace(self._request, samples=samples, turn=turn, coarse=True, conclude=conclude)
         # The call that freezes the model must run alone, and so must any that needs the model itself.
-        return _Job(run, overlaps=self._engine.is_frozen_for(samples, self._padded_size))
+        return _Job(run, overlaps=self._engine.is_frozen_for(self._padded_size))
 
     def _draws(self, images: Tensor, seconds: float) -> tuple[int, Turn]:
         """Masks that change make the uncertainty ripple, so where draws are cheap every frame gets the same few."""

@@ -15,6 +15,7 @@ from dubito.runners.heap import keep_freed_memory
 from dubito.runners.plain import PlainRunner
 from dubito.runners.recorder import Recorder
 from dubito.runners.rewrite import optimised
+from dubito.runners.survey import is_one_layer
 from dubito.runners.tape import Diverged, Tape
 
 # Draws are played together while their largest tensor stays within this many values.
@@ -22,6 +23,7 @@ _GROUP_VALUES = {"cpu": 4_000_000}
 _ACCELERATOR_GROUP_VALUES = 64_000_000
 # Past this many draws a group must be tiny, so that memory does not grow with the number of draws.
 _GROUP_DRAWS, _TINY_GROUP_VALUES = 16, 100_000
+_ENOUGH_TOGETHER = 5
 _CHECKED_SIDE = 512
 
 
@@ -40,16 +42,12 @@ class FastRunner:
 
     def _as_computed(self, forward: Forward) -> Iterator[Maps]:
         first, tape = self._plan(forward)[:2]
-        yield first
+        # Through a single layer, playing draw 0 again costs less than joining it to the others.
+        start = int(tape is None or forward.samples < _ENOUGH_TOGETHER or not is_one_layer(tape))
+        if start:
+            yield first
         del first
-        if tape is None:
-            yield from PlainRunner().draws(forward, first=1)
-            return
-        for group in _groups(tape, forward):
-            try:
-                yield _play(tape, forward, group)
-            except (Diverged, RuntimeError):
-                yield from (_play_or_rerun(tape, forward, draw) for draw in group)
+        yield from replayed(tape, forward, range(start, forward.samples)) if tape else PlainRunner().draws(forward, 1)
 
     def explain(self, forward: Forward) -> str:
         _, tape, recorder = self._plan(forward)
@@ -81,15 +79,24 @@ def _record(forward: Forward, recorder: Recorder) -> tuple[Maps, Tape | None]:
     return Maps(output[None]), tape
 
 
+def replayed(tape: Tape, forward: Forward, draws: range) -> Iterator[Maps]:
+    for group in _groups(tape, forward, draws):
+        try:
+            yield _play(tape, forward, group)
+        except (Diverged, RuntimeError):
+            yield from (_play_or_rerun(tape, forward, draw) for draw in group)
+
+
 def gathered(groups: Iterator[Maps]) -> Iterator[Maps]:
     """Joins small groups, since the summary's cost for each draw falls as more of them come together."""
     held: list[Maps] = []
     for maps in groups:
-        if held and (held[0].resizes, held[0].values.shape[1:]) != (maps.resizes, maps.values.shape[1:]):
+        is_enough = len(maps.values) >= _ENOUGH_TOGETHER and maps.values.numel() > _TINY_GROUP_VALUES
+        if held and (is_enough or (held[0].resizes, held[0].values.shape[1:]) != (maps.resizes, maps.values.shape[1:])):
             yield _joined(held)
         held.append(maps)
         count = sum(len(each.values) for each in held)
-        if count >= _GROUP_DRAWS - 2 or (count + 1) * maps.values[0].numel() > _GROUP_VALUES["cpu"]:
+        if is_enough or count >= _GROUP_DRAWS - 2 or (count + 1) * maps.values[0].numel() > _GROUP_VALUES["cpu"]:
             del maps
             yield _joined(held)
     if held:
@@ -103,13 +110,12 @@ def _joined(held: list[Maps]) -> Maps:
     return joined
 
 
-def _groups(tape: Tape, forward: Forward) -> list[range]:
+def _groups(tape: Tape, forward: Forward, rest: range) -> list[range]:
     values = max(tape.largest_tensor(), 1)
     budget = _GROUP_VALUES.get(forward.images.device.type, _ACCELERATOR_GROUP_VALUES)
     most = max(min(budget // values, _GROUP_DRAWS), _TINY_GROUP_VALUES // values, 1)
     if tape.writes_through_views or not tape.noises:
         most = 1
-    rest = range(1, forward.samples)
     size = math.ceil(len(rest) / math.ceil(len(rest) / most)) if rest else 1
     return [rest[start : start + size] for start in range(0, len(rest), size)]
 

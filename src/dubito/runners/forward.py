@@ -1,5 +1,6 @@
 """One draw through the user's model, which is left as it was."""
 
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -45,10 +46,6 @@ class Turn:
     first: int
     cycle: int
 
-    def sample(self, noise: Noise, draws: range) -> Tensor:
-        places = ((self.first + draw) % self.cycle for draw in draws)
-        return torch.cat([noise.sample(range(place, place + 1)) for place in places])
-
 
 @dataclass(frozen=True)
 class _InTurn:
@@ -56,7 +53,8 @@ class _InTurn:
     turn: Turn
 
     def sample(self, draws: range) -> Tensor:
-        return self.turn.sample(self.noise, draws)
+        places = ((self.turn.first + draw) % self.turn.cycle for draw in draws)
+        return torch.cat([self.noise.sample(range(place, place + 1)) for place in places])
 
     def describe(self) -> str:
         return self.noise.describe()
@@ -81,7 +79,7 @@ class Forward:
         watcher, met = observer or Observer(), []
 
         def inject(noise: Noise) -> Tensor:
-            noise = _InTurn(noise, self.turn) if self.turn else noise
+            noise = self.in_turn(noise)
             with torch._C._DisableTorchDispatch():
                 value = noise.sample(range(draw, draw + 1))[0]
             met.append(noise)
@@ -106,6 +104,9 @@ class Forward:
         if self.posterior.stochastic and not met:
             raise NoNoise("The model met no noise on this input; choose other sites with where=.")
         return output
+
+    def in_turn(self, noise: Noise) -> Noise:
+        return _InTurn(noise, self.turn) if self.turn else noise
 
     def differentiable(self, value_of: Callable[[Noise], Tensor]) -> Tensor:
         """The output with these values in place of the noise. Gradients flow to them, never to the model."""
@@ -152,6 +153,8 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         for module in training:
             module.training = True
         for store, before in zip(stores, saved, strict=True):
+            if len(store) == len(before) and all(map(operator.is_, store.values(), before.values())):
+                continue
             for name in [name for name, value in store.items() if value is not before.get(name)]:
                 if isinstance(store[name], Tensor):
                     del store[name]

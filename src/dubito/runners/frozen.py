@@ -1,4 +1,4 @@
-"""The engine of one video stream: the model, as it is at the first frame, in ONNX Runtime."""
+"""The engine of one video stream or one long job: the model, as it is at the start, in ONNX Runtime."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,24 +8,29 @@ from torch import Tensor
 
 from dubito.core.errors import first_line
 from dubito.core.maps import Maps
-from dubito.runners.fast import FastRunner, agrees, gathered
+from dubito.runners.fast import FastRunner, agrees, gathered, replayed
 from dubito.runners.forward import Forward, Turn
 from dubito.runners.parts import SplitTrace, without_writes
+from dubito.runners.rewrite import optimised
 from dubito.runners.tape import Slot
 from dubito.runners.taps import Capture
 from dubito.runners.trace import Untraceable, trace
 
-# Frozen draws run one by one, while the fast runner can play many as one wide layer.
+# Frozen draws run one by one, while torch can play more than this many as one wide layer.
 _MOST_DRAWS = 8
 # Once one kind of call is frozen, another must come this often in a row, or changing sizes would freeze each frame.
 _PATIENCE = 3
 
 
 class FrozenRunner:
-    """Gives what the plain loop gives, and turns to the fast runner for whatever it cannot freeze."""
+    """Gives what the plain loop gives, and turns to the fast runner for whatever it cannot freeze.
 
-    def __init__(self) -> None:
-        self._fallback = FastRunner()
+    Args:
+        once: Freeze only the first kind of call that can be, so that no result depends on the calls before it.
+    """
+
+    def __init__(self, once: bool = False) -> None:
+        self._once, self._fallback = once, FastRunner()
         self._kind: object = None
         self._frozen: SplitTrace | str = ""
         self._size: tuple[int, ...] = ()
@@ -35,9 +40,9 @@ class FrozenRunner:
         frozen = self._frozen_for(forward)
         return self._fallback.draws(forward) if isinstance(frozen, str) else gathered(_play(frozen, forward))
 
-    def is_frozen_for(self, samples: int, size: Sequence[int]) -> bool:
+    def is_frozen_for(self, size: Sequence[int]) -> bool:
         """Whether another call like the last, on images of ``size``, needs neither the model nor its lock."""
-        return self._size == tuple(size) and samples <= _MOST_DRAWS and not isinstance(self._frozen, str)
+        return self._size == tuple(size) and not isinstance(self._frozen, str)
 
     def explain(self, forward: Forward) -> str:
         frozen = self._frozen_for(forward)
@@ -51,9 +56,9 @@ class FrozenRunner:
         """Or the reason why there is none."""
         if not forward.images.is_cpu or forward.images.dtype != torch.float32 or forward.bfloat16:
             return "it does not run in float32 on the CPU"
-        if forward.samples > _MOST_DRAWS:
-            return f"its {forward.samples} draws can be played together"
         kind = _kind(forward)
+        if kind != self._kind and self._once and not isinstance(self._frozen, str):
+            return "the input is unlike the first"
         if kind != self._kind:
             self._waiting = [each for each in self._waiting if each == kind] + [kind]
             if self._kind is not None and len(self._waiting) < _PATIENCE:
@@ -95,9 +100,13 @@ def _freeze(forward: Forward) -> SplitTrace | str:
 
 def _play(frozen: SplitTrace, forward: Forward) -> Iterator[Maps]:
     def noise_for(slot: Slot, draw: int) -> Tensor:
-        return _turn(forward).sample(frozen.noises[slot], range(draw, draw + 1))[0]
+        return forward.in_turn(frozen.noises[slot]).sample(range(draw, draw + 1))[0]
 
-    return frozen.draws(forward, noise_for)
+    if forward.samples <= _MOST_DRAWS or not frozen.shares_taps:
+        return frozen.draws(forward, noise_for)
+    with torch.inference_mode():
+        tape = optimised(frozen.rest(forward))
+    return replayed(tape, forward, range(forward.samples))
 
 
 def _passes_check(frozen: SplitTrace, forward: Forward) -> bool:

@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from dubito.runners.onnx_graph import Graph
 from dubito.runners.tape import Slot, Step
@@ -131,8 +132,43 @@ def _window(size: Any, stride: Any, pad: Any, rounds_up: bool) -> dict[str, Any]
 
 
 def _adaptive_pool(graph: Graph, shape: list[int], maps: Slot, size: Any) -> str:
-    _require(shape[2:] == [1, 1])
-    return graph.add("GlobalAveragePool", maps)
+    if shape[2:] == [1, 1]:
+        return graph.add("GlobalAveragePool", maps)
+    # Its windows may be uneven, which ONNX's pooling cannot be, but along each axis it is a matrix.
+    down, across = (
+        F.adaptive_avg_pool1d(torch.eye(old), new) for old, new in zip(maps.shape[2:], shape[2:], strict=True)
+    )
+    return graph.add("MatMul", down.T.contiguous(), graph.add("MatMul", maps, across))
+
+
+def _dropout(graph: Graph, shape: list[int], maps: Slot, rate: float, training: bool) -> str:
+    _require(not training)
+    return graph.name(maps)
+
+
+def _elu(graph: Graph, shape: list[int], maps: Slot, alpha: float, *scales: float) -> str:
+    _require(scales == (1, 1))
+    return graph.add("Elu", maps, alpha=float(alpha))
+
+
+def _softplus(graph: Graph, shape: list[int], maps: Slot, beta: float, _: float) -> str:
+    _require(beta == 1)
+    return graph.add("Softplus", maps)
+
+
+def _select(graph: Graph, shape: list[int], maps: Slot, axis: int, index: int) -> str:
+    start = index % maps.shape[axis]
+    return graph.add("Reshape", _slice(graph, shape, maps, axis, start, start + 1), shape)
+
+
+def _unbind(graph: Graph, shape: list[int], maps: Slot, axis: int) -> list[str]:
+    return [_select(graph, shape, maps, axis, index) for index in range(maps.shape[axis])]
+
+
+def _instance_norm(graph: Graph, shape: list[int], maps: Slot, weight: Any, bias: Any, *options: Any) -> str:
+    _, _, by_input, _, eps, _ = options
+    _require(by_input)
+    return _group_norm(graph, shape, maps, shape[1], weight, bias, eps, None)
 
 
 def _reduction(kind: str) -> Writer:
@@ -189,6 +225,8 @@ def _stack(graph: Graph, shape: list[int], parts: Sequence[Slot], axis: int) -> 
 _SAME_VALUES = ("clone", "contiguous", "detach", "alias", "to", "view", "reshape", "flatten", "unflatten")
 _WRITERS: dict[str, Writer] = {
     **dict.fromkeys((*_SAME_VALUES, "squeeze", "unsqueeze"), _reshape),
+    **dict.fromkeys(("dropout", "feature_dropout"), _dropout),
+    "abs": _direct("Abs"),
     "adaptive_avg_pool2d": _adaptive_pool,
     "add": _sum("Add"),
     "avg_pool2d": _average_pool,
@@ -199,6 +237,7 @@ _WRITERS: dict[str, Writer] = {
     "conv2d": _convolve,
     "conv_transpose2d": _convolve_transposed,
     "div": _divide,
+    "elu": _elu,
     "exp": _direct("Exp"),
     "expand": lambda graph, shape, maps, *_: graph.add("Expand", maps, shape),
     "gelu": lambda graph, shape, maps, kind: graph.add("Gelu", maps, approximate=kind),
@@ -206,9 +245,11 @@ _WRITERS: dict[str, Writer] = {
     "hardsigmoid": _direct("HardSigmoid", alpha=1 / 6),
     "hardswish": _direct("HardSwish"),
     "hardtanh": _direct("Clip"),
+    "instance_norm": _instance_norm,
     "layer_norm": _layer_norm,
     "leaky_relu": lambda graph, shape, maps, slope: graph.add("LeakyRelu", maps, alpha=float(slope)),
     "linear": _linear,
+    "log": _direct("Log"),
     "log_softmax": lambda graph, shape, maps, axis, dtype: graph.add("LogSoftmax", maps, axis=axis),
     "matmul": _direct("MatMul"),
     "max_pool2d": _max_pool,
@@ -218,20 +259,26 @@ _WRITERS: dict[str, Writer] = {
     "neg": _direct("Neg"),
     "pad": _pad,
     "permute": _reordering(torch.permute),
+    "pow": _direct("Pow"),
     "relu": _direct("Relu"),
     "relu6": lambda graph, shape, maps: graph.add("Clip", maps, 0, 6),
     "scaled_dot_product_attention": _attend,
+    "select": _select,
     "sigmoid": _direct("Sigmoid"),
     "silu": lambda graph, shape, maps: graph.add("Mul", maps, graph.add("Sigmoid", maps)),
     "slice": _slice,
     "softmax": lambda graph, shape, maps, axis, dtype: graph.add("Softmax", maps, axis=axis),
+    "softplus": _softplus,
     "split": _split,
     "split_with_sizes": _split,
+    "sqrt": _direct("Sqrt"),
+    "square": lambda graph, shape, maps: graph.add("Mul", maps, maps),
     "stack": _stack,
     "sub": _sum("Sub"),
     "sum": _reduction("ReduceSum"),
     "tanh": _direct("Tanh"),
     "transpose": _reordering(torch.transpose),
+    "unbind": _unbind,
     "upsample_bicubic2d": _interpolation("cubic"),
     "upsample_bilinear2d": _interpolation("linear"),
     "upsample_nearest2d": _nearest,

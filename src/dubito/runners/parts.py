@@ -9,7 +9,7 @@ from torch import Tensor
 from dubito.core.maps import Maps
 from dubito.runners.forward import Forward
 from dubito.runners.layout import aten
-from dubito.runners.tape import Slot, Step, map_leaves
+from dubito.runners.tape import Slot, Step, Tape, map_leaves
 from dubito.runners.trace import Trace, Untraceable
 
 Engine = Callable[[Mapping[Slot, Tensor]], Mapping[Slot, Tensor]]
@@ -42,23 +42,55 @@ class SplitTrace:
             noisy.update(step.makes() if is_noisy else ())
         repeated = Part.of(steps[True], [tape.output, *tape.kept])
         shared = Part.of(steps[False], [tape.output, *tape.kept, *repeated.inputs])
+        self._steps, self._shares = repeated.steps, share
         self.operations = len(shared.steps), len(repeated.steps)
         self._shared, self._repeated = (engine_for(part) if part.outputs else _nothing for part in (shared, repeated))
         self.noises, self._resizes = tape.noises, tape.resizes
         self._images, self._output = trace.images, tape.output
         self._taps = dict(zip(trace.taps, tape.kept, strict=True))
 
+    @property
+    def shares_taps(self) -> bool:
+        return self._shares and {slot for step in self._steps for slot in step.makes()}.isdisjoint(self._taps.values())
+
     def draws(self, forward: Forward, noise_for: Callable[[Slot, int], Tensor]) -> Iterator[Maps]:
         """Each draw of ``forward``, whose captures are filled. ``noise_for`` gives a slot's value in a draw."""
-        shared = {self._images: forward.images}
-        shared.update(self._shared(shared))
+        shared = self._run_shared(forward)
         for draw in range(forward.samples):
             values = shared | {slot: noise_for(slot, draw) for slot in self.noises}
             values.update(self._repeated(values))
-            for capture in forward.captures if draw == 0 else ():
-                capture.input_size = tuple(forward.images.shape[2:])
-                capture.features = {tap: values[self._taps[tap]] for tap in capture.taps.values() if tap in self._taps}
+            if draw == 0:
+                self._fill_captures(forward, values)
             yield Maps(values[self._output][None], self._resizes)
+
+    def rest(self, forward: Forward) -> Tape:
+        """What each draw repeats, with the shared part run and in its place. It needs ``shares_taps``."""
+        shared = self._run_shared(forward)
+        self._fill_captures(forward, shared)
+        constants = {slot: Slot(slot.shape, constant=value) for slot, value in shared.items()}
+
+        def filled(leaf: Any) -> Any:
+            return constants.get(leaf, leaf) if isinstance(leaf, Slot) else leaf
+
+        steps = [
+            replace(
+                step,
+                args=map_leaves(filled, step.args),
+                kwargs={name: map_leaves(filled, value) for name, value in step.kwargs.items()},
+            )
+            for step in self._steps
+        ]
+        noises = {slot: forward.in_turn(noise) for slot, noise in self.noises.items()}
+        return Tape(noises, steps, filled(self._output), self._resizes)
+
+    def _run_shared(self, forward: Forward) -> dict[Slot, Tensor]:
+        images = {self._images: forward.images}
+        return images | dict(self._shared(images))
+
+    def _fill_captures(self, forward: Forward, values: Mapping[Slot, Tensor]) -> None:
+        for capture in forward.captures:
+            capture.input_size = tuple(forward.images.shape[2:])
+            capture.features = {tap: values[self._taps[tap]] for tap in capture.taps.values() if tap in self._taps}
 
 
 def _nothing(values: Mapping[Slot, Tensor]) -> Mapping[Slot, Tensor]:

@@ -29,8 +29,12 @@ def optimised(tape: Tape) -> Tape:
     tape = shortened(tape)
     if tape.writes_through_views:
         return tape
-    tape = _fuse_pairs(tape, _fold_channel_mask)
-    return replace(tape, steps=[_with_channels_last_weight(step) for step in tape.steps])
+    tape = masks_folded(tape)
+    return replace(tape, steps=[_with_channels_last_constants(step) for step in tape.steps])
+
+
+def masks_folded(tape: Tape) -> Tape:
+    return _fuse_pairs(tape, _fold_channel_mask)
 
 
 def resizes_deferred(tape: Tape) -> Tape:
@@ -102,11 +106,16 @@ def _fold_channel_mask(product: Step, layer: Step) -> list[Step] | None:
     ]
 
 
-def _with_channels_last_weight(step: Step) -> Step:
-    if step.op not in CONVOLUTIONS or step.args[1].constant is None:
+def _with_channels_last_constants(step: Step) -> Step:
+    if step.op not in CONVOLUTIONS:
         return step
-    weight = _constant(step.args[1].constant.contiguous(memory_format=torch.channels_last))
-    return replace(step, args=[step.args[0], weight, *step.args[2:]])
+    maps_and_weight = (
+        slot
+        if slot.constant is None or len(slot.shape) != 4
+        else _constant(slot.constant.contiguous(memory_format=torch.channels_last))
+        for slot in step.args[:2]
+    )
+    return replace(step, args=[*maps_and_weight, *step.args[2:]])
 
 
 def _constants(step: Step) -> dict[str, Any] | None:

@@ -10,8 +10,9 @@ from dubito.core.protocols import Noise, Site
 from dubito.runners.forward import Forward, NoNoise, Observer
 from dubito.runners.layout import CONVOLUTIONS, aten
 from dubito.runners.recorder import Recorder
+from dubito.runners.tape import Tape
 
-_LAYERS = {*CONVOLUTIONS, aten.conv_transpose2d.input, aten.linear.default}
+_LAYERS = {*CONVOLUTIONS, aten.conv_transpose2d.input, aten.conv3d.default, aten.linear.default, aten.matmul.default}
 
 
 class _SiteNamer(Observer):
@@ -53,7 +54,11 @@ def noise_is_last(forward: Forward) -> bool:
         forward(0, recorder := Recorder())
     except DubitoError:
         return False
-    return recorder.tape is not None and sum(step.op in _LAYERS for step in recorder.tape.steps) <= 1
+    return recorder.tape is not None and is_one_layer(recorder.tape)
+
+
+def is_one_layer(tape: Tape) -> bool:
+    return sum(step.op in _LAYERS for step in tape.steps) <= 1
 
 
 def _named_sites(forward: Forward, observer: Observer) -> list[Site]:

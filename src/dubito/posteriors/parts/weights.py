@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
-from dubito.core.modules import swapped, tensors_in
+from dubito.core.modules import swapped, tensor_named, tensors_in
 from dubito.core.protocols import Noise, Posterior, Sampling
 from dubito.core.seeds import generator
 
@@ -25,6 +25,8 @@ class Listed:
     meaning: str = ""
 
     def sample(self, draws: range) -> Tensor:
+        if isinstance(self.values, Tensor) and draws.stop <= len(self.values):
+            return self.values[draws.start : draws.stop].detach()
         picked = [self.values[draw % len(self.values)].detach() for draw in draws]
         return picked[0][None] if len(picked) == 1 else torch.stack(picked)
 
@@ -42,23 +44,26 @@ class Gaussian:
     key: tuple[int, ...]
 
     def sample(self, draws: range) -> Tensor:
-        return torch.addcmul(self.mean, self.std, paired_normals(self.mean, draws, self.key))
+        values = self.mean.new_empty(len(draws), *self.mean.shape)
+        for row, (normals, sign) in zip(values, _signed_normals(self.mean, draws, self.key), strict=True):
+            torch.addcmul(self.mean, self.std, normals, value=sign, out=row)
+        return values
 
     def describe(self) -> str:
         return f"Gaussian noise on {self.name}, of mean std {float(self.std.mean()):.3g}"
 
 
 def paired_normals(like: Tensor, draws: range, key: tuple[int, ...]) -> Tensor:
-    """Standard normal values for each draw. Odd draws mirror the one before, so the first-order error cancels.
+    """Standard normal values for each draw. Odd draws mirror the one before, so the first-order error cancels."""
+    return torch.stack([normals * sign for normals, sign in _signed_normals(like, draws, key)])
 
-    Each pair reads one pool from a start of its own, which costs a copy where fresh values would cost ten.
-    """
+
+def _signed_normals(like: Tensor, draws: range, key: tuple[int, ...]) -> Iterator[tuple[Tensor, int]]:
+    """Each pair reads one pool from a start of its own: fresh values would cost ten times as much."""
     pool = _pool(1 << (like.numel() + _STARTS).bit_length(), like.device, like.dtype)
-    normals = like.new_empty(len(draws), like.numel())
-    for row, draw in zip(normals, draws, strict=True):
-        start = int(generator(*key, draw // 2).integers(len(pool) - len(row)))
-        row.copy_(pool[start : start + len(row)]).mul_(-1 if draw % 2 else 1)
-    return normals.view(len(draws), *like.shape)
+    for draw in draws:
+        start = int(generator(*key, draw // 2).integers(len(pool) - like.numel()))
+        yield pool[start : start + like.numel()].view(like.shape), -1 if draw % 2 else 1
 
 
 @lru_cache(maxsize=8)
@@ -74,11 +79,11 @@ def injected(model: nn.Module, noises: Mapping[str, Noise], sampling: Sampling) 
 @contextmanager
 def standing_in(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
     """``swapped``, for values that were fitted earlier: the model may have moved or changed since."""
-    own = tensors_in(model)
-    for name in values.keys() & own.keys():
+    own = {name: tensor_named(model, name) for name in values}
+    for name in values:
         if values[name].shape != own[name].shape:
             raise DubitoError(f"The model's {name} has changed its shape since it was fitted; fit again.")
-    with swapped(model, {name: value.to(own.get(name, value)) for name, value in values.items()}):
+    with swapped(model, {name: value.to(own[name]) for name, value in values.items()}):
         yield
 
 
