@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test manual bench
 
 demo: .venv/.base
 	$(BIN)/dubito demo $(if $(INPUT),"$(INPUT)")
@@ -13,7 +13,12 @@ test: .venv/.dev
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
+manual: .venv/.dev
+	$(BIN)/mkdocs build
+
 bench: .venv/.bench
+	$(BIN)/python -m benchmarks.suite
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.one_pass
 	$(BIN)/python -m benchmarks.draws

@@ -12,6 +12,17 @@ from dubito.adapters.base import Hints
 from dubito.core.errors import DubitoError
 
 
+def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints]:
+    architecture, _, encoder = name.lower().partition("/")
+    if architecture not in smp.MODEL_ARCHITECTURES_MAPPING or not encoder or pretrained or not num_classes:
+        raise DubitoError(
+            "An smp model needs its architecture and encoder, as in smp:unet/resnet34, your weights and their number "
+            f"of classes; the architectures are {', '.join(smp.MODEL_ARCHITECTURES_MAPPING)}."
+        )
+    model = build({"name": architecture, "options": {"encoder_name": encoder, "classes": num_classes}})
+    return model, hints(model)
+
+
 def hints(model: nn.Module) -> Hints:
     ends_in_probs = any(
         isinstance(module, (nn.Sigmoid, nn.Softmax)) for module in getattr(model, "segmentation_head", model).modules()

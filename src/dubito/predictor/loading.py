@@ -20,7 +20,7 @@ from dubito.predictor.saving import restore, settings_of
 from dubito.predictor.wrap import wrap
 
 _BUNDLED = {"street": Path(models.__file__).parent / "street"}
-_LIBRARIES = {"timm": "timm", "hf": "transformers", "torchvision": "torchvision"}
+_LIBRARIES = {"timm": "timm", "hf": "transformers", "torchvision": "torchvision", "smp": "segmentation_models_pytorch"}
 
 
 def load(
@@ -34,8 +34,9 @@ def load(
     """Open a predictor by name.
 
     Args:
-        name: ``"street"``, a saved folder, ``"timm:NAME"``, ``"hf:REPO"``, ``"torchvision:NAME"`` or
-            ``"file.py:function"``. Only the last runs code of yours. A list of names is the ensemble of their models.
+        name: ``"street"``, a saved folder, ``"timm:NAME"``, ``"hf:REPO"``, ``"torchvision:NAME"``,
+            ``"smp:ARCHITECTURE/ENCODER"`` or ``"file.py:function"``. Only the last runs code of yours. A list of names
+            is the ensemble of their models.
         model: For a saved folder whose architecture dubito cannot build. The weights go into a copy of it.
         weights: A state dict file, or a saved folder, in place of the named model's own weights.
         num_classes: The size of a library model's head, where ``weights`` were trained for other classes.
@@ -52,7 +53,7 @@ def load(
         if not folder and not Path(text).is_dir():
             raise DubitoError(
                 f"{text!r} is no saved folder or model name; use street, a saved folder, timm:NAME, hf:REPO, "
-                "torchvision:NAME or file.py:function."
+                "torchvision:NAME, smp:ARCHITECTURE/ENCODER or file.py:function."
             )
         if weights is not None or num_classes is not None:
             raise DubitoError(f"{text} has its own weights and classes; leave those options out.")
@@ -88,7 +89,7 @@ def _create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Mo
     prefix, _, rest = name.partition(":")
     file, _, function = name.rpartition(":")
     if prefix not in _LIBRARIES and not file.endswith(".py"):
-        raise DubitoError(f"{name!r} has an unknown prefix; use timm:, hf:, torchvision: or file.py:function.")
+        raise DubitoError(f"{name!r} has an unknown prefix; use timm:, hf:, torchvision:, smp: or file.py:function.")
     try:
         if prefix in _LIBRARIES:
             return adapters.adapter(_LIBRARIES[prefix]).create(rest, pretrained, num_classes)
