@@ -1,6 +1,6 @@
 """dubito beside a plain loop, torch-uncertainty and baal: 30 draws through to mean probabilities and both entropies.
 
-Run it with ``make bench``, or ``python -m benchmarks.speed [CASE...] [--device cuda]``.
+Run it with ``make bench``, or ``python -m benchmarks.speed [CASE...] [--size HxW] [--device cuda]``.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ from torch_uncertainty.methods import mc_dropout
 
 import dubito
 from benchmarks.cases import CASES, Case
+from dubito.cli.options import parse_size
 
 DRAWS = 30
 Method = Callable[[Tensor], object]
@@ -120,8 +122,12 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--size", type=parse_size, help="In place of each case's own.")
     arguments = parser.parse_args()
-    results = {name: measure(CASES[name], arguments.device, arguments.rounds) for name in arguments.cases}
+    cases = {name: CASES[name] for name in arguments.cases}
+    if arguments.size:
+        cases = {name: replace(case, shape=(*case.shape[:2], *arguments.size)) for name, case in cases.items()}
+    results = {name: measure(case, arguments.device, arguments.rounds) for name, case in cases.items()}
     columns = list(results.values())
     print("| Seconds |", " | ".join(CASES[name].title for name in results), "|")
     print("|---" * (len(results) + 1) + "|")

@@ -20,6 +20,7 @@ from dubito.core.prediction import Prediction
 from dubito.core.processes import Processes
 from dubito.data.video import Frame, VideoReader
 from dubito.data.volumes import Pixels
+from dubito.predictor.inputs import run_on
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.request import Request
 
@@ -82,7 +83,7 @@ class Job:
 
     def predicted(self, pixels: Pixels) -> tuple[Prediction, Request]:
         with self._model_lock, self.failures.in_model():
-            return self._steady.run_on(pixels, request := self.request(pixels)), request
+            return run_on(self._steady, pixels, request := self.request(pixels)), request
 
     def each_frame(self, work: Callable[[Frame], Result], frames: Iterator[Frame]) -> Iterator[tuple[Frame, Result]]:
         return ((frame, result()) for frame, result in overlapped(work, frames, self._at_once))

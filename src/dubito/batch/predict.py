@@ -24,6 +24,7 @@ from dubito.core.objects import SURE, ObjectPrediction
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.data.video import Frame, VideoReader, VideoWriter
 from dubito.data.volumes import Pixels, nifti_like, size_of
+from dubito.predictor.inputs import read_for, run_on
 from dubito.predictor.saving import fingerprint_of
 from dubito.predictor.stream import Stream
 from dubito.report.overlay import Painter, value_range
@@ -65,7 +66,7 @@ class PredictJob(Job):
         return entry.is_video and self._smooths
 
     def do_image(self, entry: Entry) -> None:
-        pixels = self.predictor.read(entry.source)
+        pixels = read_for(self.predictor, entry.source)
         prediction, _ = self.predicted(pixels)
         picture = self._painter(pixels, prediction)
         self.record(entry)
@@ -129,7 +130,7 @@ class PredictJob(Job):
         pending = self.results.begin(entries, settings, overwrite)
         if self.predictor.task.name == "regression" and "value_range" not in self.results.state:
             for pixels in islice(readable(self.predictor, entries), 1):
-                self.results.remember(value_range=value_range(self.predictor.run_on(pixels, self.request(pixels))))
+                self.results.remember(value_range=value_range(run_on(self.predictor, pixels, self.request(pixels))))
         return pending
 
     def _finish(self) -> None:

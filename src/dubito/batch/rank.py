@@ -28,6 +28,7 @@ from dubito.data.images import to_uint8
 from dubito.data.video import Frame, VideoReader
 from dubito.data.volumes import Pixels, Volume
 from dubito.predictor.fitting import feature_taps
+from dubito.predictor.inputs import read_for, tensors_for
 from dubito.predictor.request import Request
 from dubito.predictor.saving import fingerprint_of
 from dubito.runners.taps import Capture, Tap
@@ -97,14 +98,14 @@ class RankJob(Job):
         shutil.rmtree(self._folder)
 
     def do_image(self, entry: Entry) -> None:
-        entry.rows.append({"frame": 0, "time": None, **self._row(self.predictor.read(entry.source))})
+        entry.rows.append({"frame": 0, "time": None, **self._row(read_for(self.predictor, entry.source))})
 
     def do_part(self, entry: Entry, frames: Iterator[Frame], video: VideoReader) -> None:
         for frame, row in self.each_frame(lambda frame: self._row(frame.image), frames):
             entry.rows.append({"frame": frame.index, "time": frame.time, **row})
 
     def request(self, pixels: Pixels) -> Request:
-        self._taps = self._taps or feature_taps(self.predictor, next(self.predictor.inputs_for(pixels)))
+        self._taps = self._taps or feature_taps(self.predictor, next(tensors_for(self.predictor, pixels)))
         return Request(self.seed, capture=Capture(self._taps))
 
     def _scores(self) -> dict[str, object]:

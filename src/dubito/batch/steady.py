@@ -13,6 +13,7 @@ from dubito.core.errors import DubitoError
 from dubito.data.images import read_header
 from dubito.data.video import VideoReader
 from dubito.data.volumes import Pixels, size_of
+from dubito.predictor.inputs import read_for
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.request import Request
 from dubito.runners.fast import FastRunner
@@ -24,7 +25,7 @@ _MOST_AT_ONCE, _MOST_VALUES = 4, 7_000_000
 
 def first_pixels(predictor: Predictor, entry: Entry) -> Pixels:
     if not entry.is_video:
-        return predictor.read(entry.source)
+        return read_for(predictor, entry.source)
     with VideoReader(entry.source) as video:
         return next(iter(video)).image
 

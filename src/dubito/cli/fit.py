@@ -144,8 +144,9 @@ class _Prepared:
 
     def __iter__(self) -> Iterator[object]:
         from dubito.data.frames import timed_frames
+        from dubito.predictor.inputs import read_for, tensors_for
 
         for number, each in enumerate(self.inputs, 1):
             for source in (image for image, _ in timed_frames(each.path)) if each.is_video else [each.path]:
-                yield from self.predictor.inputs_for(self.predictor.read(source))
+                yield from tensors_for(self.predictor, read_for(self.predictor, source))
             self.advance(number, len(self.inputs))

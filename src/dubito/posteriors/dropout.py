@@ -77,14 +77,11 @@ class Dropout(Posterior):
 
     def fitted(self, problem: Problem) -> Posterior:
         """Only a guessed rate is open to choice."""
+        if self.rate is not None or self.where not in ("auto", "head") or not problem.has_labels:
+            return self
         placed = self.placed(problem.model, problem.survey)
         assert isinstance(placed, Dropout)
-        if (
-            self.rate is not None
-            or self.where not in ("auto", "head")
-            or placed.where == "own"
-            or not problem.has_labels
-        ):
+        if placed.where == "own":
             return self
         nlls = {rate: problem.score(replace(self, rate=rate), quick=True).nll for rate in _ADDED_RATES}
         best, plain = min(nlls, key=nlls.__getitem__), problem.score(PointEstimate(), quick=True).nll

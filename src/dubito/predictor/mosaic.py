@@ -16,6 +16,7 @@ from dubito.core.limits import check_classes, check_size
 from dubito.core.maps import nearest, on_grid
 from dubito.core.prediction import Prediction
 from dubito.core.protocols import Task
+from dubito.predictor.request import Request
 
 MOST_IN_ONE_PASS = 9_000_000  # pixels or voxels: a 4K frame still fits
 _USUAL_SIDE = {2: 2048, 3: 160}
@@ -62,11 +63,13 @@ def tiles_over(size: Sequence[int], tile: Sequence[int], aligned: bool = True) -
     return [Tile(*zip(*parts, strict=True)) for parts in product(*axes)]
 
 
-def stitched(size: Sequence[int], tiles: Sequence[Tile], predict: Callable[[Tile, bool], Prediction]) -> Prediction:
-    """Blending is linear, so total = aleatoric + epistemic. ``predict`` is also told which tile is the middle one."""
+def stitched(
+    size: Sequence[int], tiles: Sequence[Tile], predict: Callable[[Tile, Request], Prediction], request: Request
+) -> Prediction:
+    """Blending is linear, so total = aleatoric + epistemic. Any features are those of the middle tile."""
     sums: dict[str, Tensor] = {}
     for number, tile in enumerate(tiles):
-        part = predict(tile, number == len(tiles) // 2)
+        part = predict(tile, request if number == len(tiles) // 2 else replace(request, capture=None))
         if len(part.map_size) != len(size):
             raise DubitoError("The model gives one answer for an image, and only maps can be joined from parts.")
         check_classes(part.shape[1], size)

@@ -16,20 +16,20 @@ from dubito.calibration import Calibration
 from dubito.calibration.novelty import Novelty
 from dubito.calibration.opinion import SecondOpinion
 from dubito.core.errors import DubitoError, ModelError
-from dubito.core.limits import MAX_SAMPLES, check_size
+from dubito.core.limits import MAX_SAMPLES
 from dubito.core.maps import cropped, on_grid
-from dubito.core.modules import takes_volumes
-from dubito.core.objects import ObjectPrediction
-from dubito.core.prediction import ClassPrediction, Prediction
+from dubito.core.prediction import Prediction
 from dubito.core.protocols import Posterior, Site, Task
 from dubito.data.frames import VideoSource, timed_frames
 from dubito.data.images import ImageSource
 from dubito.data.preprocess import Preprocess
-from dubito.data.volumes import Pixels, Volume, as_volume, read_pixels, size_of
+from dubito.data.volumes import size_of
 from dubito.posteriors.point import PointEstimate
 from dubito.predictor import fitting
+from dubito.predictor.checks import check_input, check_output
 from dubito.predictor.explain import describe, explain
-from dubito.predictor.mosaic import Tile, checked_tile, slices_along, stitched, tiles_over, usual_tile
+from dubito.predictor.inputs import read_for, run_on
+from dubito.predictor.mosaic import Tile, checked_tile, stitched, tiles_over, usual_tile
 from dubito.predictor.padding import Padder
 from dubito.predictor.problem import Report
 from dubito.predictor.request import Request, summarise
@@ -118,21 +118,20 @@ class Predictor:
         return self.run(images, Request(seed, samples, variance, draws))
 
     def run(self, images: Tensor, request: Request) -> Prediction:
-        self._check(images)
+        check_input(images)
         if not (tiles := self.tiles_for(images)):
             return self._run_whole(images, request)
 
-        def predict(tile: Tile, is_middle: bool) -> Prediction:
-            part = on_grid(images, tile.region).contiguous()
-            return self._run_whole(part, request if is_middle else replace(request, capture=None))
+        def predict(tile: Tile, request: Request) -> Prediction:
+            return self._run_whole(on_grid(images, tile.region).contiguous(), request)
 
         try:
-            return stitched(images.shape[2:], tiles, predict)
+            return stitched(images.shape[2:], tiles, predict, request)
         except ModelError:  # a model of one fixed size cannot take the longer tiles at the edges
-            return stitched(images.shape[2:], self.tiles_for(images, aligned=False), predict)
+            return stitched(images.shape[2:], self.tiles_for(images, aligned=False), predict, request)
 
     def tiles_for(self, images: Tensor, aligned: bool = True) -> list[Tile]:
-        """None where one pass will do."""
+        """Empty where one pass will do."""
         tile = self.tile or (usual_tile(images.shape[2:]) if self.task.name == "segmentation" else None)
         tiles = tiles_over(images.shape[2:], tile, aligned) if tile else []
         return tiles if len(tiles) > 1 else []
@@ -141,14 +140,7 @@ class Predictor:
         images = self._on_device(images)
         self._last_shape = tuple(images.shape)
         prediction = self._padder.run(images, lambda padded: self._predict_padded(padded, images.shape[2:], request))
-        if not prediction.total.sum(dtype=torch.float64).isfinite():
-            culprit = "its weights" if images.isfinite().all() else "the input, which holds NaN or infinity too"
-            raise DubitoError(f"The model's output holds NaN or infinity; check {culprit}.")
-        classes = {ClassPrediction: max(len(self.class_names or ()), 2), ObjectPrediction: len(self.class_names or ())}
-        if self.class_names and classes.get(type(prediction), prediction.shape[1]) != prediction.shape[1]:
-            raise DubitoError(
-                f"There are {len(self.class_names)} class names for {prediction.shape[1]} classes; give one for each."
-            )
+        check_output(prediction, images, self.class_names)
         return self.calibration.after(prediction) if self.calibration else prediction
 
     def fit(
@@ -204,40 +196,8 @@ class Predictor:
 
     def predict(self, image: ImageSource, *, seed: int = 0) -> Any:
         """Predict for a path, a PIL image, an HxWx3 RGB array or a volume: a batch of one, at its own size."""
-        pixels = self.read(image)
-        return self.run_on(pixels, Request(seed)).resized(size_of(pixels))
-
-    def read(self, source: ImageSource) -> Pixels:
-        """For a 3-D model, an array is a volume: (D, H, W) or (D, H, W, channels)."""
-        if isinstance(source, np.ndarray) and takes_volumes(self.model):
-            return as_volume(source, self.preprocess.pixel_range)
-        return read_pixels(source, self.preprocess.pixel_range)
-
-    def run_on(self, pixels: Pixels, request: Request) -> Prediction:
-        """At the working size. A 2-D model takes a volume slice by slice, which gives maps at the volume's size."""
-        if not self._is_sliced(pixels):
-            return self.run(next(self.inputs_for(pixels)), request)
-        assert isinstance(pixels, Volume)
-        axis = pixels.slice_axis
-
-        def predict(tile: Tile, is_middle: bool) -> Prediction:
-            image = pixels[tile.region[axis].start]
-            part = self.run(self.prepare(image), request if is_middle else replace(request, capture=None))
-            return part.resized(image.shape[:2]).map(lambda maps: maps.unsqueeze(axis - 3)) if part.map_size else part
-
-        return stitched(size_of(pixels), slices_along(size_of(pixels), axis), predict)
-
-    def inputs_for(self, pixels: Pixels) -> Iterator[Tensor]:
-        """The one tensor that the model takes for an image or a volume, or one for each slice."""
-        if not isinstance(pixels, Volume):
-            return map(self.prepare, [pixels])
-        return map(
-            self.prepare,
-            (pixels[index] for index in range(len(pixels))) if self._is_sliced(pixels) else [pixels.voxels],
-        )
-
-    def _is_sliced(self, pixels: Pixels) -> bool:
-        return isinstance(pixels, Volume) and not takes_volumes(self.model)
+        pixels = read_for(self, image)
+        return run_on(self, pixels, Request(seed)).resized(size_of(pixels))
 
     def stream(self, source: VideoSource, *, fps: float = 30, **options: Any) -> Iterator[Any]:
         """``predict`` for each frame of a video, smoothed over time.
@@ -381,16 +341,6 @@ class Predictor:
 
     def _on_device(self, images: Tensor) -> Tensor:
         return images.detach().to(self.device)
-
-    def _check(self, images: Tensor) -> None:
-        if not isinstance(images, Tensor):
-            raise DubitoError(
-                f"A predictor is called on a tensor, not a {type(images).__name__}; for a path, a PIL image "
-                "or an array, use .predict()."
-            )
-        if images.ndim == 0 or images.numel() == 0:
-            raise DubitoError(f"The input has shape {tuple(images.shape)}; give a batch of at least one image.")
-        check_size(images.shape[2:], "The input")
 
     def _draws(self, asked: int | None) -> int:
         if asked is not None and not (isinstance(asked, (int, np.integer)) and 1 <= asked <= MAX_SAMPLES):

@@ -1,0 +1,49 @@
+"""From a file or an array to the model's tensors. A 3-D model takes a volume whole, and any other slice by slice."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeGuard
+
+import numpy as np
+from torch import Tensor
+
+from dubito.core.modules import takes_volumes
+from dubito.core.prediction import Prediction
+from dubito.data.images import ImageSource
+from dubito.data.volumes import Pixels, Volume, as_volume, read_pixels, size_of
+from dubito.predictor.mosaic import Tile, slices_along, stitched
+from dubito.predictor.request import Request
+
+if TYPE_CHECKING:
+    from dubito.predictor.predictor import Predictor
+
+
+def read_for(predictor: "Predictor", source: ImageSource) -> Pixels:
+    """For a 3-D model, an array is a volume: (D, H, W) or (D, H, W, channels)."""
+    if isinstance(source, np.ndarray) and takes_volumes(predictor.model):
+        return as_volume(source, predictor.preprocess.pixel_range)
+    return read_pixels(source, predictor.preprocess.pixel_range)
+
+
+def tensors_for(predictor: "Predictor", pixels: Pixels) -> Iterator[Tensor]:
+    if _is_sliced(pixels, predictor):
+        yield from (predictor.prepare(pixels[index]) for index in range(len(pixels)))
+    else:
+        yield predictor.prepare(pixels.voxels if isinstance(pixels, Volume) else pixels)
+
+
+def run_on(predictor: "Predictor", pixels: Pixels, request: Request) -> Prediction:
+    """At the working size, or from slices at the volume's own."""
+    if not _is_sliced(pixels, predictor):
+        return predictor.run(next(tensors_for(predictor, pixels)), request)
+    axis, size = pixels.slice_axis, size_of(pixels)
+
+    def predict(tile: Tile, request: Request) -> Prediction:
+        image = pixels[tile.region[axis].start]
+        part = predictor.run(predictor.prepare(image), request)
+        return part.resized(image.shape[:2]).map(lambda maps: maps.unsqueeze(axis - 3)) if part.map_size else part
+
+    return stitched(size, slices_along(size, axis), predict, request)
+
+
+def _is_sliced(pixels: Pixels, predictor: "Predictor") -> TypeGuard[Volume]:
+    return isinstance(pixels, Volume) and not takes_volumes(predictor.model)
