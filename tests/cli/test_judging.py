@@ -178,3 +178,11 @@ def test_rank_writes_the_frames_that_it_lists(run):
 def test_among_unlike_items_the_most_uncertain_are_chosen():
     scores = torch.tensor([3.0, 9, 1, 7, 5])
     assert choose(scores, [torch.eye(5)], torch.zeros(5, dtype=torch.bool), 3) == [1, 3, 4]
+
+
+def test_export_at_a_size_keeps_what_was_fitted(run, quick_fits):
+    images = torch.rand(12, 3, 16, 16)
+    data = [(images, images.argmax(1))]
+    Path("colours.py").write_text(SOURCE)
+    dubito.load("colours.py:segmenter", task="segmentation", samples=2).calibrate(data).save("fitted")
+    assert "risk" in run("export --model colours.py:segmenter --weights fitted --size 16x16")

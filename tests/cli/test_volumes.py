@@ -12,6 +12,7 @@ from PIL import Image
 
 import dubito
 from dubito.data.images import read_image
+from dubito.data.layouts import open_split
 from dubito.data.volumes import read_pixels
 
 # A voxel is foreground where it is brighter than the middle of its range.
@@ -122,6 +123,80 @@ def test_volumes_are_fitted_judged_and_ranked(run, model, quick_fits, name, imag
     with Path("chosen.csv").open() as file:
         assert {Path(row["source"]).name for row in csv.DictReader(file)} == {p.name for p in Path("chosen").iterdir()}
     assert "is a volume" in run("train --data data --pixel-range 0,4095 --out trained", status=1)
+
+
+def paged(path, values):
+    with tifffile.TiffWriter(path) as file:
+        for page in values:
+            file.write(page)
+
+
+STACKS = {
+    "one header": lambda path, values: tifffile.imwrite(
+        path, values, imagej=True, truncate=True, metadata={"axes": "ZYX"}
+    ),
+    "volumetric": lambda path, values: save(path, values, volumetric=True, tile=(16, 16)),
+    "page by page": paged,
+    "doubles": lambda path, values: save(path, values.astype(float)),
+    "Pillow": lambda path, values: Image.fromarray(values[0]).save(
+        path, save_all=True, append_images=list(map(Image.fromarray, values[1:]))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_no_slice_of_a_stack_is_lost(tmp_path, name):
+    STACKS[name](tmp_path / "a.tif", scan())
+    np.testing.assert_allclose(read_pixels(tmp_path / "a.tif", (0, 4095)).voxels[..., 0], scan() / 4095, atol=1e-6)
+
+
+def test_two_stacks_in_one_file_are_refused_and_a_preview_is_passed_over(tmp_path):
+    paged(tmp_path / "two.tif", [scan(), scan(shape=(5, 6, 7))])
+    with pytest.raises(dubito.DubitoError, match="its own file"):
+        read_pixels(tmp_path / "two.tif")
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(scan()[0]), file.write(scan()[0, ::2, ::2], subfiletype=1)
+    assert (read_pixels(tmp_path / "a.tif")[..., 0] == scan()[0]).all()
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i2", "i4", "i8", "u4"])
+@pytest.mark.parametrize("order", "<>")
+def test_every_number_type_of_a_tiff(tmp_path, dtype, order):
+    values = scan()[0] // 2
+    save(tmp_path / "a.tif", values.astype(dtype), byteorder=order, compression="zlib")
+    np.testing.assert_allclose(read_image(tmp_path / "a.tif", (0, 4095))[..., 0], values / 4095, atol=1e-6)
+
+
+def test_a_mask_is_laid_on_its_image_in_space(tmp_path):
+    save(tmp_path / "images/a.nii", scan()), (tmp_path / "masks").mkdir()
+    mask = nibabel.Nifti1Image((scan() > 2047).astype(float), AFFINE, dtype=np.int16)  # stored with a slope
+    nibabel.save(mask.as_reoriented([[2, -1], [0, 1], [1, -1]]), tmp_path / "masks/a.nii")
+    assert (open_split(tmp_path, None)[0].target == (scan() > 2047)).all()
+    nibabel.save(nibabel.Nifti1Image(mask.get_fdata(), AFFINE + 9 * np.eye(4, k=3)), tmp_path / "masks/a.nii")
+    with pytest.raises(dubito.DubitoError, match="elsewhere in space"):
+        open_split(tmp_path, None).check()
+
+
+def test_a_mask_of_0_and_65535_is_black_and_white(tmp_path):
+    save(tmp_path / "images/a.tif", scan()[0]), save(tmp_path / "masks/a.tif", (scan()[0] > 99) * np.uint16(65535))
+    assert (open_split(tmp_path, None)[0].target == (scan()[0] > 99)).all()
+
+
+def test_slices_are_shifted_and_values_are_judged(run, model):
+    save("data/images/a.nii", scan()), save("data/masks/a.nii", (scan() > 2047).astype(np.uint8))
+    save("data/depth/a.nii", np.full(scan().shape, 2, np.float32))
+    options = "--pixel-range 0,4095 --data data"
+    run(f"shift {model('flat')} {options} --levels 2")
+    assert "not whole volumes" in run(f"shift {model('deep')} {options} --out other", status=1)
+    run(f"evaluate {model('deep')} {options} --task regression --method none --depth-scale 1 --json depth.json")
+    expected = np.abs(8 * (scan() / 4095 - 0.5) - 2).mean()
+    assert json.loads(Path("depth.json").read_text())["mae"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_flat_images_do_not_stop_a_3d_model(run, model, photo):
+    photo("in/1.png"), photo("in/2.png"), photo("in/3.png"), save("in/4.nii", scan())
+    assert run(f"predict in {model('deep')} --pixel-range 0,4095 --out out", status=1).count("flat image") == 3
+    assert Path("out/4.npz").exists()
 
 
 def test_a_damaged_volume_is_named(run, model):

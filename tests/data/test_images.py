@@ -132,7 +132,8 @@ def test_stacks_are_refused_but_camera_previews_are_not(tmp_path):
         read_image(tmp_path / "a.tif")
 
 
-def test_pixel_limit_is_read_from_the_header(tmp_path):
+def test_pixel_limit_is_read_from_the_header(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 89_478_485)  # as Pillow has it; the command line raises it
     header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", 50_000, 50_000, 8, 2, 0, 0, 0))
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + png_chunk(b"IDAT", b""))
     with pytest.raises(DubitoError, match="more than 178,956,970 pixels"):

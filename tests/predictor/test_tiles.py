@@ -85,7 +85,10 @@ def test_a_tiled_predictor_is_fitted_saved_and_streamed(tmp_path, quick_fits):
 
 
 def test_tiles_keep_the_image_at_its_own_size():
-    assert dubito.load("street", tile=(360, 480)).preprocess.size is None
+    predictor = dubito.load("street", tile=(360, 480))
+    assert predictor.preprocess.size is None and predictor.calibration and predictor.novelty
+    with pytest.warns(UserWarning, match="are left out"):
+        assert dubito.load("street", tile=(64, 64)).calibration is None
 
 
 @pytest.mark.parametrize(

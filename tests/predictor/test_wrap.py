@@ -278,3 +278,8 @@ def test_bad_input_gets_one_clear_line(attempt, message):
     with pytest.raises(DubitoError, match=message) as caught:
         attempt()
     assert "\n" not in str(caught.value)
+
+
+def test_probabilities_that_are_read_as_logits_are_pointed_out():
+    with pytest.warns(UserWarning, match="ends in a sigmoid"):
+        dubito.wrap(torch.nn.Sequential(nets.segmenter(1), torch.nn.Sigmoid()), "segmentation")(nets.images())

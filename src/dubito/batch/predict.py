@@ -144,9 +144,10 @@ class PredictJob(Job):
         with replacing(archive) as path, path.open("wb") as file:
             np.savez(file, **maps)  # type: ignore[arg-type]
         for target, name in zip(in_space, NIFTI_MAPS, strict=False):
-            values = maps.get("labels", maps.get("mean")) if name == "prediction" else maps[name]
-            with replacing(target) as path:
-                path.write_bytes(nifti_like(entry.source, np.asarray(values)))
+            values = maps.get("labels", maps.get("mean")) if name == "prediction" else maps.get(name)
+            if values is not None and values.ndim >= 3:
+                with replacing(target) as path:
+                    path.write_bytes(nifti_like(entry.source, np.moveaxis(values, 0, 3) if values.ndim > 3 else values))
 
     def _row(self, prediction: Prediction, pixels: Pixels) -> Row:
         row: Row = {name: values.item() for name, values in prediction.image_scores().items()}

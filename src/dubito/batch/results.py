@@ -16,7 +16,7 @@ from dubito.data.video_parts import join_videos
 
 REPORT, SUMMARY = "report.html", "summary.csv"
 DETECTIONS, PROOFREADING = "detections.json", "proofreading.csv"
-NIFTI_MAPS = ("prediction", "total", "epistemic")
+NIFTI_MAPS = ("prediction", "total", "epistemic", "risk", "novelty")
 _SETTINGS, _JOURNAL = ".dubito-settings.json", ".dubito-journal.jsonl"
 _OVERWRITE = "add --overwrite to replace what is there, or choose another --out"
 
@@ -26,7 +26,7 @@ def picture_name(entry: Entry) -> str:
 
 
 def map_names(entry: Entry) -> list[str]:
-    """The arrays, and then for a NIfTI file those of ``NIFTI_MAPS``."""
+    """The arrays, and then for a NIfTI file those of ``NIFTI_MAPS``, which not every predictor gives."""
     in_space = [f"{entry.name}.{name}.nii.gz" for name in NIFTI_MAPS if is_nifti(entry.source)]
     return [f"{entry.name}.npz", *in_space] if entry.has_maps else []
 
@@ -106,7 +106,8 @@ class ResultsFolder:
         return Pending(entry, frozenset(each.part for each in done))
 
     def _is_done(self, entry: Entry) -> bool:
-        return self.journal.is_finished(entry.name) and all((self.path / name).exists() for name in file_names(entry))
+        names = [picture_name(entry), *map_names(entry)[:1]]
+        return self.journal.is_finished(entry.name) and all((self.path / name).exists() for name in names)
 
     def _refuse_conflicts(self, wanted: Sequence[Entry], settings: Mapping[str, Any]) -> None:
         earlier = self.state.get("settings", settings)

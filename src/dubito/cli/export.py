@@ -1,11 +1,12 @@
 """``dubito export``."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dubito.cli.options import Model, ModelOptions, Overwrite, Seed, keep_earlier, with_model_options
+from dubito.cli.options import Model, ModelOptions, Overwrite, Seed, keep_earlier, parse_size, with_model_options
 from dubito.core.errors import DubitoError
 
 
@@ -26,7 +27,10 @@ def export(
         raise DubitoError(f"{out} is a folder; give a file such as model.onnx for --out.")
     from dubito.exporting.export import export as write_graph
 
-    predictor = options.load(model)
+    predictor = replace(options, size=None).load(model)  # the graph's size must not drop what was fitted
     keep_earlier(out, overwrite)
-    names = write_graph(predictor, out, batch_size=batch_size, seed=seed, preprocess=preprocess, overwrite=True)
+    size = parse_size(options.size) if options.size else None
+    names = write_graph(
+        predictor, out, size=size, batch_size=batch_size, seed=seed, preprocess=preprocess, overwrite=True
+    )
     print(f"Wrote {out}, which matches PyTorch. Input: images. Outputs: {', '.join(names)}.")

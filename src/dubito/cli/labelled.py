@@ -21,6 +21,7 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
     from dubito.core.modules import takes_volumes
     from dubito.data.layouts import open_split
     from dubito.data.loader import checked_for
+    from dubito.predictor.inputs import read_for
     from dubito.tasks.classes import USUAL_VOID
 
     if not data.is_dir():
@@ -35,6 +36,9 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
         depth_scale=depth_scale,
         pixel_range=predictor.preprocess.pixel_range,
     )
+
+    if opened.records[0].pixels is None:
+        read_for(predictor, opened.records[0].source)  # refuses what does not suit the model
 
     def for_model(split: "Split") -> "Split":
         return split if takes_volumes(predictor.model) else split.sliced()

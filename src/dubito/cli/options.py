@@ -29,7 +29,7 @@ Seed = Annotated[int, typer.Option(help="Fixes the noise.")]
 Smooth = Annotated[str, typer.Option(help="Smoothing over the frames of a video: flow, rta, ta, ema or none.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: cuda if there is one]")]
-Size = Annotated[str | None, typer.Option(help="The size that images are resized to.", metavar="HxW")]
+Size = Annotated[str | None, typer.Option(help="The size that images are resized to.", metavar="HxW|DxHxW")]
 PixelRange = Annotated[
     str | None, typer.Option(help="Black and white in data of over 8 bits, such as 0,4095.", metavar="LOW,HIGH")
 ]
@@ -49,11 +49,21 @@ class ModelOptions:
     where: Annotated[str | None, typer.Option(help="auto, own, head, all, or module names with commas between.")] = None
     rate: Annotated[float | None, typer.Option(help="The dropout rate at every site.")] = None
     size: Size = None
-    mean: Annotated[str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")] = None
-    std: Annotated[str | None, typer.Option(help="On the 0..1 scale.  [default: ImageNet's]", metavar="R,G,B")] = None
+    mean: Annotated[
+        str | None,
+        typer.Option(
+            help="One for each channel, on the 0..1 scale.  [default: ImageNet's; 0 for grey]", metavar="R,G,B"
+        ),
+    ] = None
+    std: Annotated[
+        str | None,
+        typer.Option(
+            help="One for each channel, on the 0..1 scale.  [default: ImageNet's; 1 for grey]", metavar="R,G,B"
+        ),
+    ] = None
     pixel_range: PixelRange = None
     tile: Annotated[
-        str | None, typer.Option(help="Keep each image's size, and cut it into tiles of this one.", metavar="HxW")
+        str | None, typer.Option(help="Keep each image's size, and cut it into tiles of this one.", metavar="HxW|DxHxW")
     ] = None
     class_names: Annotated[str | None, typer.Option(help="Names with commas between.")] = None
     num_classes: Annotated[int | None, typer.Option(help="For a library model with your own --weights.")] = None

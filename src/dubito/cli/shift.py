@@ -50,6 +50,8 @@ def shift(
         name: (each, evenly_spaced(open_for(each, data, split, depth_scale), limit))
         for name, each in predictors.items()
     }
+    if any(examples[0].image.shape[2:] != (3,) for _, examples in cases.values()):
+        raise DubitoError("shift changes grey or RGB images and slices, not whole volumes; evaluate changed copies.")
     points = []
     with progress_bar("Measuring") as advance:
         for point in measure_shift(cases, strengths, seed):

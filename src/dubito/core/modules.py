@@ -16,11 +16,15 @@ LAYERS = (nn.Linear, *CONVOLUTIONS, *TRANSPOSED)
 
 def input_channels(model: nn.Module) -> int:
     """Those of its first convolution, or 3 if it has none."""
-    return next((module.in_channels for module in model.modules() if isinstance(module, CONVOLUTIONS[1:])), 3)
+    return getattr(_first_convolution(model), "in_channels", 3)
 
 
 def takes_volumes(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.Conv3d) for module in model.modules())
+    return isinstance(_first_convolution(model), nn.Conv3d)
+
+
+def _first_convolution(model: nn.Module) -> nn.Module | None:
+    return next((module for module in model.modules() if isinstance(module, (nn.Conv2d, nn.Conv3d))), None)
 
 
 def copied(model: nn.Module) -> nn.Module:

@@ -110,6 +110,9 @@ class Task:
         """The tensor of interest in whatever the model returned, with the batch first."""
         raise NotImplementedError
 
+    def see_last_step(self, name: str) -> None:
+        """Told once what the model does last, such as ``"sigmoid"``, if a runner comes to know."""
+
     def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
         """Whether a selected tensor of this shape is a map over images of that shape."""
         raise NotImplementedError

@@ -1,7 +1,9 @@
 """Still images in any common format, as upright RGB arrays with their full range."""
 
+import struct
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,11 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
+from tifffile import TiffFileError
 
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.limits import MAX_PIXELS, check_size
+from dubito.data.tiffs import is_tiff, opened_tiff
 
 ImageSource = str | Path | Image.Image | np.ndarray
 PixelRange = Sequence[float] | None
@@ -28,7 +32,7 @@ def read_image(source: ImageSource, pixel_range: PixelRange = None) -> np.ndarra
         return _as_rgb(source, pixel_range, "The array")
     if isinstance(source, Image.Image):
         name = getattr(source, "filename", "") or "The image"
-        with _decoding(name):
+        with decoding(name):
             return _as_rgb(_upright_pixels(source), pixel_range, name)
     if not isinstance(source, str | Path):
         raise DubitoError(f"Got a {type(source).__name__} as an image. Pass a path, a PIL image or an array.")
@@ -65,11 +69,12 @@ def in_range(pixels: np.ndarray, pixel_range: PixelRange, name: str | Path) -> n
 
 
 def is_stack(path: str | Path) -> bool:
-    """Whether a file is a TIFF of several pages."""
-    if Path(path).suffix.lower() not in (".tif", ".tiff"):
+    """Whether a file is a TIFF that holds a volume."""
+    if not is_tiff(path):
         return False
-    with _opened(path) as image:
-        return getattr(image, "is_animated", False)
+    with decoding(path), suppress(TiffFileError), opened_tiff(path) as content:
+        return content.is_volume
+    return False  # another format under that name, or none
 
 
 def to_uint8(image: np.ndarray) -> np.ndarray:
@@ -89,7 +94,8 @@ def open_image(path: str | Path) -> Iterator[Image.Image]:
     """A single image with only its header read. A failure to decode it inside the block names the file."""
     with _opened(path) as image:
         pages = getattr(image, "n_frames", 1)
-        if pages > 1 and image.format != "MPO":  # MPO is a camera's JPEG with a preview attached.
+        has_previews = pages > 1 and (image.format == "MPO" or (is_tiff(path) and not is_stack(path)))
+        if pages > 1 and not has_previews:
             raise DubitoError(f"{path} holds {pages} pages or frames, not one. Save each as its own file.")
         yield image
 
@@ -122,14 +128,23 @@ def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 @contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
+    if is_tiff(path):
+        with decoding(path), suppress(TiffFileError), opened_tiff(path) as content:
+            check_size(content.size, path)
+            if content.needs_tifffile and not content.is_volume:
+                values = content.read()[0]
+                is_small = values.dtype.kind != "f" and np.abs(values).max() < 2**31
+                yield Image.fromarray(values.astype(np.int32 if is_small else np.float32))
+                return
     # Given a path, Pillow maps uncompressed TIFFs into memory, and then scrambles rotated ones.
-    with _decoding(path), Path(path).open("rb") as file, Image.open(file) as image:
+    with decoding(path), Path(path).open("rb") as file, Image.open(file) as image:
         check_size(image.size[::-1], path)
         yield image
 
 
 @contextmanager
-def _decoding(name: str | Path) -> Iterator[None]:
+def decoding(name: str | Path) -> Iterator[None]:
+    """Turns any library's failure to read a file into one line that names it."""
     try:
         yield
     except DubitoError:
@@ -141,7 +156,21 @@ def _decoding(name: str | Path) -> Iterator[None]:
         raise DubitoError(f"{name} is not an image in a known format. Save it as PNG or JPEG.") from error
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise DubitoError(f"Cannot open {name} ({error.strerror}). Check the path.") from error
-    except (OSError, SyntaxError, ValueError, TypeError, EOFError, cv2.error) as error:
+    except (
+        OSError,
+        SyntaxError,
+        ValueError,
+        TypeError,
+        EOFError,
+        RuntimeError,
+        zlib.error,
+        struct.error,
+        cv2.error,
+    ) as error:
+        if "imagecodecs" in str(error):
+            raise DubitoError(
+                f"{name} is compressed in a way that needs a package; run: pip install imagecodecs"
+            ) from error
         raise DubitoError(f"{name} is damaged ({first_line(error)}). Copy or export it again.") from error
 
 

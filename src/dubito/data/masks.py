@@ -68,20 +68,21 @@ class MaskReader:
     def stored_ids(self, path: Path) -> np.ndarray:
         """The ids as the file has them, before any become classes."""
         if is_volume(path):
-            pixels = stored_voxels(path)
-            if pixels.shape[3] > 1:
-                raise DubitoError(f"{path} has {pixels.shape[3]} channels. Store one class id for each voxel.")
+            pixels = _one_channel(path)
+        elif (pixels := np.atleast_3d(self._upright(path))).shape[2] == 3:
+            return self._from_colours(pixels, path)
         else:
-            pixels = np.atleast_3d(self._upright(path))
-            if pixels.shape[2] == 3:
-                return self._from_colours(pixels, path)
-        pixels = pixels[..., 0]
-        if pixels.dtype.kind != "u" and not np.isin(np.unique(pixels), np.arange(-1, _MAX_ID + 1)).all():
+            pixels = pixels[..., 0]
+        if pixels.dtype in (np.uint8, np.uint16):
+            return pixels
+        pixels = pixels.astype(np.float32, copy=False)
+        ids = np.rint(pixels)  # NIfTI's slope leaves whole numbers a little off
+        if not (np.abs(pixels - ids).max() < 0.01 and ids.min() >= -1 and ids.max() <= _MAX_ID):
             raise DubitoError(
                 f"{path} holds values from {pixels.min()} to {pixels.max()}, which are not all class ids. "
                 f"Store whole numbers from 0 to {_MAX_ID}."
             )
-        return pixels if pixels.dtype.kind == "u" else pixels.astype(np.int32)
+        return ids.astype(np.int32)
 
     def _upright(self, path: Path) -> np.ndarray:
         with open_image(path) as image:
@@ -112,12 +113,22 @@ class MaskReader:
 
 
 def is_black_and_white(masks: Iterable[np.ndarray]) -> bool:
-    """Whether stored ids are only ever 0 or 255, so that 255 must be the object and not the void."""
-    return all(((stored == 0) | (stored == 255)).all() for stored in masks)
+    """Whether stored ids are only ever 0 or white, 255 or 65,535, so that white must be the object and not the void."""
+    return all(
+        (((stored == 0) | (stored == 255)).all() or ((stored == 0) | (stored == _MAX_ID)).all()) for stored in masks
+    )
 
 
 def read_depth(path: Path, scale: float, *, rotated_bits: int = 0) -> np.ndarray:
     """(H, W) float32 metres, NaN where missing. `scale` is the stored value of one metre."""
+    stored = _one_channel(path) if is_volume(path) else _stored_depth(path)
+    if rotated_bits:
+        stored = stored.astype(np.uint16)
+        stored = (stored >> rotated_bits) | (stored << (16 - rotated_bits))
+    return np.where(np.isfinite(stored) & (stored > 0), stored / scale, np.nan).astype(np.float32)
+
+
+def _stored_depth(path: Path) -> np.ndarray:
     with open_image(path) as image:
         if not image.mode.startswith(("I", "F")):
             raise DubitoError(
@@ -125,11 +136,14 @@ def read_depth(path: Path, scale: float, *, rotated_bits: int = 0) -> np.ndarray
                 "Export depth as one channel of 16-bit PNG or float TIFF."
             )
         orientation = load_orientation(image)
-        stored = turn_upright(np.asarray(image), orientation)
-    if rotated_bits:
-        stored = stored.astype(np.uint16)
-        stored = (stored >> rotated_bits) | (stored << (16 - rotated_bits))
-    return np.where(np.isfinite(stored) & (stored > 0), stored / scale, np.nan).astype(np.float32)
+        return turn_upright(np.asarray(image), orientation)
+
+
+def _one_channel(path: Path) -> np.ndarray:
+    voxels = stored_voxels(path)
+    if voxels.shape[3] > 1:
+        raise DubitoError(f"{path} has {voxels.shape[3]} channels. Store one value for each voxel.")
+    return voxels[..., 0]
 
 
 def align(target: np.ndarray, size: tuple[int, ...], orientation: int, *, image: str, path: Path) -> np.ndarray:
@@ -138,7 +152,7 @@ def align(target: np.ndarray, size: tuple[int, ...], orientation: int, *, image:
         if candidate.shape == size:
             return np.ascontiguousarray(candidate)
     raise DubitoError(
-        f"{path} is {'x'.join(map(str, target.shape))} but {image} is {'x'.join(map(str, size))} (height x width). "
+        f"{path} is {'x'.join(map(str, target.shape))} but {image} is {'x'.join(map(str, size))} (height first). "
         "Export both at one size."
     )
 

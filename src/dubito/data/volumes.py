@@ -1,7 +1,6 @@
 """Volumes, from NIfTI files and TIFF stacks. Their axes stay in the order that nibabel and tifffile give."""
 
 import gzip
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dubito.core.errors import DubitoError, first_line, needs
+from dubito.core.errors import DubitoError, needs
 from dubito.core.limits import check_size
 from dubito.data.files import is_nifti
-from dubito.data.images import ImageSource, PixelRange, in_range, is_stack, read_image
-
-_PACKAGES = "nibabel tifffile imagecodecs"
+from dubito.data.images import ImageSource, PixelRange, decoding, in_range, is_stack, read_image
+from dubito.data.tiffs import opened_tiff
 
 
 @dataclass(frozen=True)
@@ -29,12 +27,14 @@ class Volume:
         return self.voxels.shape[self.slice_axis]
 
     def __getitem__(self, index: int) -> np.ndarray:
-        """One (H, W, channels) slice."""
-        return np.ascontiguousarray(self.voxels[(slice(None),) * self.slice_axis + (index,)])
+        """One (H, W, channels) slice. Grey is repeated, as in any image."""
+        values = self.voxels[(slice(None),) * self.slice_axis + (index,)]
+        return read_image(values) if values.shape[2] == 1 else np.ascontiguousarray(values)
 
     def picture(self, index: int) -> np.ndarray:
         """One slice in RGB: its own colours, or else its first channel in grey."""
-        return read_image(self[index][..., : 3 if self.voxels.shape[3] == 3 else 1])
+        values = self[index]
+        return values if values.shape[2] == 3 else read_image(values[..., 0])
 
 
 Pixels = np.ndarray | Volume
@@ -76,11 +76,32 @@ def stored_voxels(path: str | Path) -> np.ndarray:
         return read().reshape(*size, -1)
 
 
+def laid_like(values: np.ndarray, path: str | Path, image: str | Path) -> np.ndarray:
+    """The ``values`` of the NIfTI file ``path``, on the axes of another, where both say how they lie in space."""
+    import nibabel
+
+    ours, theirs = _nifti(path), _nifti(image)
+    if any(
+        not (each.header["sform_code"] or each.header["qform_code"]) or (each.affine == np.eye(4)).all()
+        for each in (ours, theirs)
+    ):
+        return values
+    turn = nibabel.orientations.ornt_transform(*(nibabel.io_orientation(each.affine) for each in (ours, theirs)))
+    affine = ours.affine @ nibabel.orientations.inv_ornt_aff(turn, values.shape)
+    corners = np.vstack([np.diag(theirs.shape[:3]), np.zeros(3)]) if len(theirs.shape) > 2 else np.zeros((1, 3))
+    moved = nibabel.affines.apply_affine(np.linalg.pinv(theirs.affine) @ affine, corners)
+    if np.abs(moved - corners).max() > 0.5:
+        raise DubitoError(
+            f"{path} lies elsewhere in space than {image}. Resample it onto that grid, or copy its affine."
+        )
+    return nibabel.apply_orientation(values, turn)
+
+
 def nifti_like(source: str | Path, values: np.ndarray) -> bytes:
     """A .nii.gz file that lies where ``source`` does in the scanner's space."""
     import nibabel
 
-    original: Any = nibabel.load(source)
+    original = _nifti(source)
     image = nibabel.Nifti1Image(values, original.affine)
     image.set_qform(*original.get_qform(coded=True))
     image.set_sform(*original.get_sform(coded=True))
@@ -91,29 +112,23 @@ def nifti_like(source: str | Path, values: np.ndarray) -> bytes:
 @contextmanager
 def _opened(path: str | Path) -> Iterator[tuple[tuple[int, ...], Any]]:
     """The size, and a function that reads the values with their channels last."""
-    with needs(_PACKAGES, f"The volume {path}"):
-        import nibabel
-        import tifffile
-    try:
-        if is_nifti(path):
-            stored = nibabel.load(path).dataobj  # type: ignore[attr-defined]
+    if is_nifti(path):
+        stored = _nifti(path).dataobj
+        with decoding(path):
             yield _checked((*stored.shape, 1)[: max(3, len(stored.shape))], path), lambda: np.asarray(stored)
-            return
-        with tifffile.TiffFile(path) as file:
-            stack = max(file.series, key=lambda series: series.size)
-            channels = [axis for axis, name in enumerate(stack.axes) if name in "CS"]
-            order = [axis for axis in range(stack.ndim) if axis not in channels]
-            if len(order) != 3:
-                raise DubitoError(
-                    f"{path} holds pages of shape {stack.shape} ({stack.axes}), which are no single stack. "
-                    "Save one image, or one stack of equal slices."
-                )
-            size = _checked(tuple(stack.shape[axis] for axis in order), path)
-            yield size, lambda: stack.asarray().transpose(order + channels)
-    except DubitoError:
-        raise
-    except (OSError, EOFError, ValueError, RuntimeError, zlib.error, nibabel.filebasedimages.ImageFileError) as error:
-        raise DubitoError(f"Cannot read the volume {path} ({first_line(error)}). Copy or export it again.") from error
+    else:
+        with decoding(path), opened_tiff(path) as content:
+            yield _checked(content.size, path), content.read
+
+
+def _nifti(path: str | Path) -> Any:
+    with needs("nibabel", f"The volume {path}"):
+        import nibabel
+    try:
+        with decoding(path):
+            return nibabel.load(path)
+    except (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError) as error:
+        raise DubitoError(f"{path} is not a NIfTI file, or its header is damaged. Copy or export it again.") from error
 
 
 def _checked(shape: tuple[int, ...], name: str | Path) -> tuple[int, ...]:

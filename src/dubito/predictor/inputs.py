@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, TypeGuard
 import numpy as np
 from torch import Tensor
 
+from dubito.core.errors import DubitoError
 from dubito.core.modules import takes_volumes
 from dubito.core.prediction import Prediction
+from dubito.data.files import is_nifti
 from dubito.data.images import ImageSource
 from dubito.data.volumes import Pixels, Volume, as_volume, read_pixels, size_of
 from dubito.predictor.mosaic import Tile, slices_along, stitched
@@ -21,7 +23,17 @@ def read_for(predictor: "Predictor", source: ImageSource) -> Pixels:
     """For a 3-D model, an array is a volume: (D, H, W) or (D, H, W, channels)."""
     if isinstance(source, np.ndarray) and takes_volumes(predictor.model):
         return as_volume(source, predictor.preprocess.pixel_range)
-    return read_pixels(source, predictor.preprocess.pixel_range)
+    pixels = read_pixels(source, predictor.preprocess.pixel_range)
+    if isinstance(pixels, Volume):
+        found, taken = pixels.voxels.shape[3], len(predictor.preprocess.mean)
+        if found != taken and (found, taken) != (1, 3) and ((found, taken) != (3, 1) or is_nifti(str(source))):
+            raise DubitoError(
+                f"{source} has {found} channels, and the model takes {taken}; split them, or save them as slices if "
+                "they are such."
+            )
+    elif takes_volumes(predictor.model):
+        raise DubitoError(f"{source} is a flat image, and the model takes volumes; give a NIfTI file or a TIFF stack.")
+    return pixels
 
 
 def tensors_for(predictor: "Predictor", pixels: Pixels) -> Iterator[Tensor]:

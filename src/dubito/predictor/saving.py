@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -24,6 +25,10 @@ from dubito.predictor.predictor import Predictor
 from dubito.predictor.wrap import wrap
 
 _MODEL = "model."
+_DROPPED = (
+    "The calibration, risk and novelty were learned at another size, range, mean or std, and are left out. Fit again "
+    "with these settings, or use tiles of the model's working size."
+)
 
 
 def settings_of(predictor: Predictor) -> dict[str, Any]:
@@ -116,7 +121,11 @@ def _still_valid(saved: dict[str, Any], current: dict[str, Any]) -> set[str]:
         )
         return still_holds(*parts)
 
+    if current["tile"] and current["tile"] == saved["preprocess"]["size"]:  # the model sees inputs of the same size
+        current = current | {"preprocess": current["preprocess"] | {"size": current["tile"]}}
     same_noise, same_input = same("task") and same("method"), same("preprocess")
+    if not same_input and any(saved.get(part) for part in PARTS):
+        warnings.warn(_DROPPED, stacklevel=1)
     # Novelty was learned on the features of the first draw, which another method may not give.
     same_features = same_input and (same_noise or not saved.get("posterior"))
     holds = dict.fromkeys(PARTS, same_noise and same_input) | {"posterior": same_noise, "novelty": same_features}

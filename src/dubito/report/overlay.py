@@ -39,7 +39,8 @@ class Painter:
 
     def __call__(self, image: Pixels, prediction: Prediction) -> np.ndarray:
         if isinstance(image, Volume):
-            image, prediction = _least_sure_slice(image, prediction)
+            index, prediction = _least_sure_slice(image, prediction)
+            return _captioned(self(image.picture(index), prediction), f"Slice {index} of 0 to {len(image) - 1}")
         picture = _fitted(to_uint8(image))
         if isinstance(prediction, ObjectPrediction):
             return np.hstack(self._objects(picture, prediction))
@@ -141,14 +142,13 @@ def value_range(prediction: Prediction) -> list[float] | None:
     ]
 
 
-def _least_sure_slice(volume: Volume, prediction: Prediction) -> tuple[np.ndarray, Prediction]:
+def _least_sure_slice(volume: Volume, prediction: Prediction) -> tuple[int, Prediction]:
     if not prediction.map_size:
-        return volume.picture(len(volume) // 2), prediction
+        return len(volume) // 2, prediction
     axis = volume.slice_axis - 3
     doubts = prediction.total.movedim(axis, 0).flatten(1).mean(1)
     index = int(doubts.argmax())
-    picture = volume.picture(int((index + 0.5) * len(volume) / len(doubts)))
-    return picture, prediction.map(lambda maps: maps.select(axis, index))
+    return int((index + 0.5) * len(volume) / len(doubts)), prediction.map(lambda maps: maps.select(axis, index))
 
 
 def _class_doubts(grey: np.ndarray, prediction: ClassPrediction) -> list[np.ndarray]:

@@ -148,6 +148,8 @@ def _passes_check(forward: Forward) -> bool:
 def _agrees_with_plain_loop(forward: Forward) -> bool:
     forward = replace(forward, samples=max(2, forward.samples), captures=())
     first, tape = _record(forward, Recorder())
+    if tape and tape.steps:
+        forward.task.see_last_step(tape.steps[-1].op.__name__.partition(".")[0].strip("_"))
     found = (_play_or_rerun(tape, forward, 1) if tape else first).whole()[0]
     expected = forward(1 if tape else 0)
     # Rounding can swap a detector's candidates that score nearly alike, so a table may agree in any order.

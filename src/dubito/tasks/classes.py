@@ -1,6 +1,7 @@
 """Classes for each image or for each pixel."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -42,6 +43,11 @@ class ClassTask(Task):
     def __post_init__(self) -> None:
         if self.outputs not in ("logits", "probs", "logits_log_var"):
             raise DubitoError(f"outputs is {self.outputs!r}; for classes, use 'logits', 'probs' or 'logits_log_var'.")
+
+    def see_last_step(self, name: str) -> None:
+        if self.outputs == "logits" and name in ("sigmoid", "softmax"):
+            advice = "give --outputs probs (outputs='probs' in Python)"
+            warnings.warn(f"The model ends in a {name}, but its outputs are read as logits; {advice}.", stacklevel=1)
 
     def decode(self, selected: Maps) -> Maps:
         if self.outputs == "probs":

@@ -13,6 +13,7 @@ from dubito.data.joined import JoinedSplit
 from dubito.data.layouts import Example, Split
 from dubito.data.loader import evenly_spaced
 from dubito.data.render import render_drive
+from dubito.data.volumes import is_volume
 from dubito.models.yolo import fitted_anchors
 from dubito.posteriors.parts.course import PIXELS_PER_OBSERVATION
 from dubito.training.samples import Item, Items
@@ -44,13 +45,14 @@ def labelled_plan(
     rendered: int,
 ) -> Plan:
     """It reads every file, so that a bad one is named before any long work."""
-    parts = (part for split in filter(None, (data, val)) for part in getattr(split, "parts", {"": split}).values())
-    classes, first = max(part.check() for part in parts), data.first if isinstance(data, JoinedSplit) else data
-    if first[0].image.ndim > 3:
+    record = (data.first if isinstance(data, JoinedSplit) else data).records[0]
+    if record.pixels is None and is_volume(record.source):
         raise DubitoError(
-            f"{first[0].source} is a volume, and dubito's own architectures take images; train a model of your own, "
+            f"{record.source} is a volume, and dubito's own architectures take images; train a model of your own, "
             "then run dubito fit."
         )
+    parts = (part for split in filter(None, (data, val)) for part in getattr(split, "parts", {"": split}).values())
+    classes, first = max(part.check() for part in parts), data.first if isinstance(data, JoinedSplit) else data
     plan = Plan(task, data, size or working_size(data), 1 if task == "regression" else classes)
     plan.options = {"val": val, "class_names": first.class_names, "palette": first.palette}
     if aleatoric and task in ("multitask", "instances"):

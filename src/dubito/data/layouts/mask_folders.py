@@ -32,7 +32,7 @@ def load(folders: Folders, options: Options) -> Split:
     reader = MaskReader(classes, colours, ignore=(void, options.ignore_index))
     may_be_binary = names is None or len(names) == 2
     if may_be_binary and is_black_and_white(map(reader.stored_ids, iter_images(folders.targets))):
-        reader = MaskReader({0: 0, 255: 1}, colours, ignore=[options.ignore_index])
+        reader = MaskReader({0: 0, 255: 1, 65535: 1}, colours, ignore=[options.ignore_index])
     return Split(LAYOUT.name, LAYOUT.task, records, reader, names, palette)
 
 

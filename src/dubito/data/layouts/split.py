@@ -11,9 +11,10 @@ import numpy as np
 
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
+from dubito.data.files import is_nifti
 from dubito.data.images import PixelRange, read_header
 from dubito.data.masks import Colour, align, tally
-from dubito.data.volumes import Volume, is_volume, read_pixels, slice_axis_of, volume_size
+from dubito.data.volumes import Volume, is_volume, laid_like, read_pixels, slice_axis_of, volume_size
 
 if TYPE_CHECKING:
     from dubito.core.objects import Objects
@@ -134,7 +135,10 @@ class Split:
             (height, width), _ = header
             return record.target((height, width))
         assert self.read_target is not None
-        return align(self.read_target(record.target), *header, image=record.source, path=record.target)
+        target = self.read_target(record.target)
+        if is_nifti(record.source) and is_nifti(record.target):
+            target = laid_like(target, record.target, record.source)
+        return align(target, *header, image=record.source, path=record.target)
 
     def _volume_of(self, record: Record) -> tuple[Volume, Any]:
         if record.source not in self._last_volume:
