@@ -117,6 +117,23 @@ def test_a_killed_run_does_only_the_rest_and_ends_with_the_same_files(
     assert_same_files("calm", "killed")
 
 
+def test_a_killed_overwrite_goes_on_and_a_finished_one_starts_anew(run, command, monkeypatch):
+    overwrite = command("predict", "out") + " --overwrite"
+    run(overwrite)
+    assert launch(driver.__file__, overwrite, KILL_AT="8").returncode == -9
+    calls, original = [], PredictJob.do_image
+    monkeypatch.setattr(PredictJob, "do_image", lambda *arguments: calls.append(original(*arguments)))
+    assert [(run(overwrite), len(calls))[1] for _ in range(2)] == [4, 4 + 7]
+
+
+def test_no_chosen_frame_takes_the_place_of_another(run, tiny, photo):
+    photo("in/clip_000000.png"), write_pan("in/clip.mp4", 1), write_pan(f"in/{'a' * 248}.mp4", 2)
+    for _ in range(2):
+        assert "Chose 4" in run(f"rank in {tiny} --frames chosen")
+    assert len(list(Path("chosen").iterdir())) == 4
+    assert "give their folder" in run(f"rank in {tiny} --labelled", *sorted(Path("chosen").iterdir()), status=1)
+
+
 @pytest.mark.parametrize("name", ["rank", "evaluate"])
 def test_what_a_killed_run_found_is_dropped_once_the_input_changes(run, command, photo, name):
     assert launch(driver.__file__, command(name, "killed"), KILL_AT="5").returncode == -9

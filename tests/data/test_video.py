@@ -210,3 +210,16 @@ def test_dash_cam_clip(real_data):
     with VideoReader(real_data / "video/highway.mp4") as reader:
         assert [frame.image.shape for frame in reader] == [(540, 960, 3)] * 221
         assert reader.frame_count == 221
+
+
+def test_a_frame_that_comes_late_after_damage_leaves_the_clock_alone(tmp_path, monkeypatch):
+    with VideoWriter(tmp_path / "a.mp4", 10) as writer:
+        for number in range(8):
+            writer.write(np.zeros((16, 16, 3), np.uint8), number / 10)
+    with VideoReader(tmp_path / "a.mp4") as video:
+        frames = list(video._decode())
+        monkeypatch.setattr(video, "_decode", lambda: [frames[0], "is damaged", frames[5], frames[1], *frames[6:]])
+        times = []
+        with pytest.raises(DubitoError, match="damaged"):
+            times.extend(frame.time for frame in video)
+    assert times == pytest.approx([0, 0.5, 0.501, 0.6, 0.7])

@@ -157,3 +157,13 @@ def test_a_transformers_folder_brings_its_preprocessing(tmp_path):
     assert (loaded.task.name, loaded.class_names) == ("segmentation", list("xyz"))
     assert (tuple(loaded.preprocess.size), tuple(loaded.preprocess.mean)) == ((32, 64), (0.5,) * 3)
     assert_same(dubito.wrap(model), loaded)
+
+
+def test_an_smp_model_by_name_from_its_own_folder(tmp_path):
+    import segmentation_models_pytorch as smp
+
+    model = smp.FPN("resnet18", encoder_weights=None, classes=3).eval()
+    model.save_pretrained(tmp_path)
+    images = torch.randn(1, 3, 32, 32)
+    out = dubito.load("smp:fpn/resnet18", weights=tmp_path, num_classes=3, method="none")(images)
+    torch.testing.assert_close(out.probs, model(images).softmax(1), atol=1e-4, rtol=0)

@@ -1,9 +1,7 @@
 """The record of finished work, from which a killed run resumes and the work of several processes is merged."""
 
 import json
-import os
 import threading
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -15,8 +13,6 @@ from dubito.data.files import Input
 
 Row = dict[str, Any]
 _Places = dict[str, dict[int, tuple[Path, int]]]  # by name and part: the file, and the offset in it
-
-_LONGEST_STEM = 230  # bytes: with its suffix, a name must fit in 255
 
 
 @dataclass
@@ -41,11 +37,8 @@ class Entry:
     @classmethod
     def of(cls, item: Input, maps: bool = False) -> "Entry":
         stat = item.path.stat() if item.path.exists() else item.path.lstat()
-        name, stem = item.name, os.fsencode(item.name.name)
-        if len(stem) > _LONGEST_STEM:
-            name = name.with_name(f"{name.name[:50]}~{zlib.crc32(stem):08x}")
         stamp = [str(item.path.resolve()), stat.st_size, stat.st_mtime_ns]
-        return cls(str(name), str(item.path), item.is_video, stamp, maps and not item.is_video)
+        return cls(str(item.name), str(item.path), item.is_video, stamp, maps and not item.is_video)
 
     def blank(self, part: int = 0) -> "Entry":
         return replace(self, rows=[], finished=False, part=part, is_last=True)

@@ -57,6 +57,7 @@ class PredictJob(Job):
             raise
         if self.processes.is_first:
             self._finish()
+            self.results.end()
 
     @property
     def lead_in(self) -> int:
@@ -137,7 +138,13 @@ class PredictJob(Job):
         for name in self.journal.names():
             self.results.join_parts(name)
         self.journal.rewrite()
-        write_summary(self.results, f"{self.model_name}: {self.predictor.describe()}", self.failures.messages)
+        stopped = (self.journal.first(name) for name in self.journal.names() if not self.journal.is_finished(name))
+        notices = self.failures.messages + [
+            f"{each.source} is unfinished; run predict on it again."
+            for each in stopped
+            if each and each.source not in self.failures.by_source
+        ]
+        write_summary(self.results, f"{self.model_name}: {self.predictor.describe()}", notices)
 
     def _write_maps(self, entry: Entry, maps: dict[str, np.ndarray]) -> None:
         archive, *in_space = (self.results.path / name for name in map_names(entry))

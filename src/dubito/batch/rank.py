@@ -2,12 +2,13 @@
 
 import base64
 import hashlib
+import io
 import json
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
+from itertools import count, groupby, islice
 from pathlib import Path
 
 import cv2
@@ -45,11 +46,6 @@ class Item:
     time: float | None
     score: float
     digest: str
-
-    @property
-    def file_name(self) -> str:
-        ending = f"_{self.frame:06d}.png" if self.origin.is_video else suffix_of(self.origin.path)
-        return f"{self.origin.name}{ending}"
 
 
 def journal_beside(out: Path) -> Journal:
@@ -111,7 +107,13 @@ class RankJob(Job):
     def _scores(self) -> dict[str, object]:
         """Whether the predictor gives each."""
         has_risk = self.predictor.task.name != "regression" and self.predictor.calibration
-        return {"risk": has_risk, "total": 1, "aleatoric": 1, "epistemic": 1, "novelty": self.predictor.novelty}
+        return {
+            "risk": has_risk,
+            "total": 1,
+            "aleatoric": 1,
+            "epistemic": self.predictor.posterior.stochastic,
+            "novelty": self.predictor.novelty,
+        }
 
     @property
     def _folder(self) -> Path:
@@ -148,18 +150,32 @@ class RankJob(Job):
         return {"score": score, "digest": digest, "embedding": base64.b64encode(embedding.numpy().data).decode()}
 
 
-def write_frames(items: Sequence[Item], folder: Path) -> None:
-    """Copies of the chosen images, and the chosen frames as PNG, without loss."""
+def write_frames(items: Sequence[Item], folder: Path, overwrite: bool) -> None:
+    """Copies of the chosen images, and the chosen frames as PNG, without loss. A name that is taken gets a number."""
+    written = set[Path]()
+    for item, content in _contents(items):
+        ending = f"_{item.frame:06d}.png" if item.origin.is_video else suffix_of(item.origin.path)
+        paths = (folder / f"{item.origin.name}{f'~{number}' * (number > 1)}{ending}" for number in count(1))
+        path = next(
+            each
+            for each in paths
+            if each not in written and (overwrite or not each.exists() or each.read_bytes() == content)
+        )
+        written.add(path)
+        with replacing(path) as hidden:
+            hidden.write_bytes(content)
+
+
+def _contents(items: Sequence[Item]) -> Iterator[tuple[Item, bytes]]:
     for origin, group in groupby(sorted(items, key=lambda item: item.origin.name), lambda item: item.origin):
-        names = {item.frame: item.file_name for item in group}
+        chosen = {item.frame: item for item in group}
         if not origin.is_video:
-            with replacing(folder / names[0]) as path:
-                shutil.copyfile(origin.path, path)
+            yield chosen[0], origin.path.read_bytes()
             continue
         with VideoReader(origin.path) as video:
-            for number, frame in zip(sorted(names), video.frames(names.__contains__), strict=False):
-                with replacing(folder / names[number]) as path:
-                    Image.fromarray(frame.image).save(path, "PNG", compress_level=1)
+            for frame in islice(video.frames(chosen.__contains__), len(chosen)):
+                Image.fromarray(frame.image).save(file := io.BytesIO(), "PNG", compress_level=1)
+                yield chosen[frame.index], file.getvalue()
 
 
 def _with_entry(origin: Input) -> tuple[Input, Entry]:

@@ -18,6 +18,7 @@ REPORT, SUMMARY = "report.html", "summary.csv"
 DETECTIONS, PROOFREADING = "detections.json", "proofreading.csv"
 NIFTI_MAPS = ("prediction", "total", "epistemic", "risk", "novelty")
 _SETTINGS, _JOURNAL = ".dubito-settings.json", ".dubito-journal.jsonl"
+_OVERWRITING = "overwriting"  # so that a stopped run with --overwrite goes on when it is repeated
 _OVERWRITE = "add --overwrite to replace what is there, or choose another --out"
 
 
@@ -64,14 +65,21 @@ class ResultsFolder:
             self._refuse_conflicts(wanted, settings)
         if not still_holds(self.state.get("settings"), settings):
             self._clear()
-        pending = [self._pending(entry, overwrite) for entry in wanted if overwrite or not self._is_done(entry)]
+        afresh = overwrite and not self.state.pop(_OVERWRITING, False)
+        pending = [self._pending(entry, afresh) for entry in wanted if afresh or not self._is_done(entry)]
         self.remember(settings=settings)
         self.journal.rewrite()
         for each in pending:  # their files stay ours until they are replaced
             for known in self.journal.entries(each.entry.name):
                 if known.part not in each.done:
                     self.journal.add(known.blank(known.part))
+        if overwrite:
+            self.remember(**{_OVERWRITING: True})
         return pending
+
+    def end(self) -> None:
+        self.state.pop(_OVERWRITING, None)
+        self.remember()
 
     def remember(self, **state: Any) -> None:
         self.state |= state
@@ -100,14 +108,16 @@ class ResultsFolder:
         if entry.is_video and self._parts_folder(entry).exists():
             shutil.rmtree(self._parts_folder(entry))
 
-    def _pending(self, entry: Entry, overwrite: bool) -> Pending:
-        known = [] if overwrite or not entry.is_video else self.journal.entries(entry.name)
+    def _pending(self, entry: Entry, afresh: bool) -> Pending:
+        known = [] if afresh or not entry.is_video else self.journal.entries(entry.name)
         done = (each for each in known if each.finished and each.stamp == entry.stamp and self.part_path(each).exists())
         return Pending(entry, frozenset(each.part for each in done))
 
     def _is_done(self, entry: Entry) -> bool:
         names = [picture_name(entry), *map_names(entry)[:1]]
-        return self.journal.is_finished(entry.name) and all((self.path / name).exists() for name in names)
+        known = self.journal.first(entry.name)
+        is_same = known is not None and known.stamp == entry.stamp
+        return is_same and self.journal.is_finished(entry.name) and all((self.path / name).exists() for name in names)
 
     def _refuse_conflicts(self, wanted: Sequence[Entry], settings: Mapping[str, Any]) -> None:
         earlier = self.state.get("settings", settings)
@@ -137,7 +147,7 @@ class ResultsFolder:
                 self._remove_parts(entry)
                 for name in file_names(entry):
                     (root / name).unlink(missing_ok=True)
-        for name in _object_files(self.state["settings"]) if "settings" in self.state else ():
+        for name in [REPORT, SUMMARY, *_object_files(self.state["settings"])] if "settings" in self.state else ():
             (self.path / name).unlink(missing_ok=True)
         self.journal.rewrite(lambda name: False)
         self.state = {}

@@ -43,7 +43,10 @@ def write_folder(folder: Path, settings: Mapping[str, Any], tensors: Mapping[str
 
 def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not (folder / MANIFEST).is_file():
-        raise DubitoError(f"{folder} is not a saved predictor: there is no {MANIFEST} in it; check the path.")
+        raise DubitoError(
+            f"{folder} is not a saved predictor: there is no {MANIFEST} in it; check the path, "
+            "or give it as the weights of a named model."
+        )
     try:
         settings = json.loads((folder / MANIFEST).read_bytes())
         version = settings.pop("version")

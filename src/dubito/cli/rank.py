@@ -1,5 +1,7 @@
 """``dubito rank``."""
 
+import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +15,6 @@ from dubito.cli.options import (
     Overwrite,
     Seed,
     keep_earlier,
-    refuse_existing,
     with_model_options,
 )
 from dubito.core.errors import DubitoError
@@ -27,7 +28,10 @@ def rank(
     top: Annotated[int, typer.Option(min=1, help="How many to choose.")] = 100,
     out: Annotated[Path, typer.Option(help="The CSV file, the most useful first.")] = Path("to-label.csv"),
     labelled: Annotated[
-        list[Path] | None, typer.Option(help="Images that have labels: they and their like are left out.")
+        list[Path] | None,
+        typer.Option(
+            help="A folder or a file that has labels: it and its like are left out. May be repeated.", metavar="PATH"
+        ),
     ] = None,
     frames: Annotated[Path | None, typer.Option(help="A folder to write the chosen images and frames to.")] = None,
     by: Annotated[
@@ -46,6 +50,9 @@ def rank(
 
     if out.is_dir():
         raise DubitoError(f"{out} is a folder; give a file such as to-label.csv for --out.")
+    if frames and frames.is_file():
+        raise DubitoError(f"{frames} is a file; give a folder for --frames.")
+    _check_labelled(labelled or [])
     candidates, done = users_inputs(inputs, exclude=frames), users_inputs(labelled) if labelled else []
     predictor, failures = options.load(model), Failures(complain)
     with joined_processes() as processes, progress_bar("Scoring") as advance:
@@ -71,9 +78,17 @@ def rank(
         write_csv(out, ["source", "frame", "score", "time"], rows)
         print(f"Chose {len(chosen):,}. See {out}")
     if frames:
-        for each in chosen:
-            refuse_existing(frames / each.file_name, overwrite)
-        write_frames(chosen, frames)
+        write_frames(chosen, frames, overwrite)
     job.forget()
     if failures.messages:
         raise typer.Exit(1)
+
+
+def _check_labelled(labelled: list[Path]) -> None:
+    for path in filter(Path.is_file, labelled):
+        if path.suffix.lower() == ".csv":
+            raise DubitoError(f"{path} is a table; give --labelled the images themselves, as --frames writes them.")
+        # The option takes one value, so the rest of a pattern such as done/* would be taken for candidates.
+        following = (Path(after) for before, after in pairwise(sys.argv) if Path(before) == path)
+        if any(each.is_file() and each.parent == path.parent for each in following):
+            raise DubitoError(f"--labelled takes one path, and more files follow {path}; give their folder.")

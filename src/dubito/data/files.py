@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv"}
 )
 _HIDDEN = (".", "__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information")
+_LONGEST_STEM = 230  # bytes: with its suffix, a name must fit in 255
 _DIGITS = re.compile(r"(\d+)")
 
 
@@ -72,7 +74,7 @@ def find_inputs(paths: Sequence[Path], *, exclude: Path | None = None) -> list[I
         )
     names = _distinct([name for _, name in found.values()])
     return [
-        Input(path, PurePosixPath(name), is_video=path.suffix.lower() in VIDEO_SUFFIXES)
+        Input(path, _shortened(PurePosixPath(name)), is_video=path.suffix.lower() in VIDEO_SUFFIXES)
         for (path, _), name in zip(found.values(), names, strict=True)
     ]
 
@@ -126,6 +128,11 @@ class _Name:
 
     def __str__(self) -> str:
         return "/".join(self.parts[-self.depth :]).removesuffix(self.dropped)
+
+
+def _shortened(name: PurePosixPath) -> PurePosixPath:
+    stem = os.fsencode(name.name)
+    return name.with_name(f"{name.name[:50]}~{zlib.crc32(stem):08x}") if len(stem) > _LONGEST_STEM else name
 
 
 def _fold(name: str) -> str:

@@ -18,7 +18,7 @@ from dubito.core.errors import DubitoError
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,asf,flv,ogg,mxf,gif,h264,hevc,mpegvideo,yuv4mpegpipe"
 # The default conversion is no faster, and comes out a level too dark.
 _EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-_DEFAULT_FPS = 30
+_DEFAULT_FPS, _MOST_LATE = 30, 5.0
 _TICK = Fraction(1, 90_000)
 _BT709 = 1  # FFmpeg's code for the matrix, the primaries and the transfer curve alike
 
@@ -96,6 +96,8 @@ class VideoReader:
             # Raw streams have no clock, and joined recordings restart theirs.
             if frame.time is not None and origin is not None and frame.time - origin > time:
                 time = frame.time - origin
+            elif damage and frame.time is not None and origin is not None and time - (frame.time - origin) < _MOST_LATE:
+                time += 1e-3  # the decoder gave this one late, and the clock runs on
             else:
                 time += 1 / self.fps
                 origin = None if frame.time is None else frame.time - time

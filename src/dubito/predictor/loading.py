@@ -12,6 +12,7 @@ from torch import nn
 
 from dubito import adapters, models
 from dubito.adapters.base import Hints
+from dubito.checkpoints.folder import MANIFEST
 from dubito.checkpoints.weights import load_weights, read_weights
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.seeds import borrowed_generators
@@ -20,6 +21,7 @@ from dubito.predictor.saving import restore, settings_of
 from dubito.predictor.wrap import wrap
 
 _BUNDLED = {"street": Path(models.__file__).parent / "street"}
+_PUBLISHED = "model.safetensors"  # as save_pretrained names it
 _LIBRARIES = {"timm": "timm", "hf": "transformers", "torchvision": "torchvision", "smp": "segmentation_models_pytorch"}
 
 
@@ -62,6 +64,8 @@ def load(
         raise DubitoError("A number of classes needs weights that were trained for it; give those too.")
     with borrowed_generators(torch.device("cpu")):
         model, hints = _create(text, weights is None, num_classes)
+    if weights is not None and (Path(weights) / _PUBLISHED).is_file() and not (Path(weights) / MANIFEST).exists():
+        weights = Path(weights) / _PUBLISHED
     if weights is not None and Path(weights).is_dir():
         return restore(Path(weights), model, options)
     if weights is not None:
