@@ -37,7 +37,7 @@ METHODS = {
     "distill": {"steps": 2},
 }
 INTERFACES = ("python", "peer", "command", "onnx")
-_COMMAND_SECONDS, _FEWEST_FILES, _MOST_FILES = 3.0, 12, 200
+_COMMAND_SECONDS, _FEWEST_FILES, _MOST_FILES = 2.0, 16, 100
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ CASES = {
     case.create.__name__: case
     for case in (
         Case(untuned.classification, ((160, 160), (600, 600)), 1000),
-        Case(untuned.segmentation, ((128, 160), (640, 896)), 19),
-        Case(untuned.regression, ((128, 160), (640, 896)), 0),
+        Case(untuned.segmentation, ((128, 160), (512, 704)), 19),
+        Case(untuned.regression, ((128, 160), (512, 704)), 0),
         Case(untuned.detection, ((384, 512),), None),
         Case(untuned.instances, ((384, 512),), None),
     )
