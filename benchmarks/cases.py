@@ -75,13 +75,15 @@ class Case:
         return warmed_up(self.create())
 
 
-def warmed_up(model: nn.Module) -> nn.Module:
+def warmed_up(model: nn.Module, images: Tensor | None = None) -> nn.Module:
     """Still untrained, but with batch norm statistics that keep the signal alive as in a trained model."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0
     with torch.no_grad():
-        model.train()(torch.randn(4, 3, 96, 96) * torch.rand(4, 3, 1, 1) * 2 + torch.randn(4, 3, 1, 1))
+        if images is None:
+            images = torch.randn(4, 3, 96, 96) * torch.rand(4, 3, 1, 1) * 2 + torch.randn(4, 3, 1, 1)
+        model.train()(images)
     return model.eval()
 
 

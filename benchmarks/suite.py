@@ -51,7 +51,10 @@ class Case:
     def predictor(self, method: str, device: str) -> dubito.Predictor:
         torch.manual_seed(0)
         model = self.create().eval()
-        warmed_up(model.backbone if self.classes is None else model)
+        if self.classes is None:  # a detector normalises its input itself, and boxes would fly apart
+            warmed_up(model.backbone, model.transform(list(torch.randn(2, 3, *self.sizes[0])))[0].tensors)
+        else:
+            warmed_up(model)
         predictor = dubito.wrap(model.to(device), self.create.__name__, method, **METHODS[method])
         if predictor.is_ready:
             return predictor

@@ -20,8 +20,12 @@ def regression() -> nn.Module:
 
 
 def detection() -> nn.Module:
-    return torchvision.models.detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, min_size=384)
+    return torchvision.models.detection.fasterrcnn_mobilenet_v3_large_fpn(
+        weights_backbone=None, num_classes=5, min_size=384
+    )
 
 
 def instances() -> nn.Module:
-    return torchvision.models.detection.maskrcnn_resnet50_fpn(weights_backbone=None, num_classes=5, min_size=384)
+    return torchvision.models.detection.maskrcnn_resnet50_fpn(
+        weights_backbone=None, num_classes=5, min_size=384, box_detections_per_img=20
+    )

@@ -48,9 +48,9 @@ class EvaluateJob:
 
     def run(self) -> BesidePlain[Any] | None:
         """The first process gets the whole comparison."""
-        done = self.processes.from_first(self._begin)
-        self.processes.check_shared(self.folder)
-        own, comparison = self.folder / f"{self.processes.rank:06d}.pt", self._blank()
+        folder, done = self.processes.from_first(self._begin)
+        self.processes.check_shared(folder)
+        own, comparison = folder / f"{self.processes.rank:06d}.pt", self._blank()
         if own.exists():
             comparison.found.merge(read_findings(own))
         stretches = self.processes.block_of(list(self._stretches()))
@@ -71,32 +71,29 @@ class EvaluateJob:
         self.processes.gathered(None)
         if not self.processes.is_first:
             return None
-        for path in sorted(set(self.folder.glob("*.pt")) - {own}):
+        for path in sorted(set(folder.glob("*.pt")) - {own}):
             comparison.found.merge(read_findings(path))
         return comparison
 
     def forget(self) -> None:
         """Once the results are written, there is nothing to resume."""
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def _blank(self) -> BesidePlain[Any]:
         return start_comparison(
             self.predictor, self.seed, next(iter(SplitLoader(self.split.subset([0]), self.predictor.prepare)))
         )
 
-    def _begin(self) -> set[int]:
-        """Where the stretches start that an earlier run of the very same work has finished."""
+    def _begin(self) -> tuple[Path, set[int]]:
+        """The folder for this very work, and where the stretches start that an earlier run of it has finished."""
         work = [fingerprint_of(self.predictor), self.seed, self.smooth, self.fps, self.origin]
         for record in self.split.records:
             # Objects come from files that only their layout knows, so they stand for themselves.
             target = _digest(self.split.target_of(record)) if callable(record.target) else record.target
             work.append([_stamp(record.source), _stamp(target)])
-        marker = self.folder / hashlib.sha256(json.dumps(work).encode()).hexdigest()
-        if self.folder.exists() and not marker.exists():
-            self.forget()
-        self.folder.mkdir(parents=True, exist_ok=True)
-        marker.touch()
-        return {start for path in self.folder.glob("*.pt") for start in read_findings(path).starts}
+        folder = self.folder / hashlib.sha256(json.dumps(work).encode()).hexdigest()
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder, {start for path in folder.glob("*.pt") for start in read_findings(path).starts}
 
     def _stretches(self) -> Iterator[range]:
         """Runs of examples that depend on no others, and are the same for any number of processes."""

@@ -81,7 +81,8 @@ class PredictJob(Job):
         def write(frame: Frame, prediction: Prediction) -> None:
             # Parts are joined as they are, so all their pictures keep the size of the video's first frame.
             image = frame.image if frame.image.shape[:2] == size else cv2.resize(frame.image, size[::-1])
-            writer.write(self._painter(image, prediction), frame.time - (entry.rows or [vars(frame)])[0]["time"])
+            start = entry.rows[0]["time"] if entry.rows else frame.time
+            writer.write(self._painter(image, prediction), frame.time - start)
             entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction, frame.image)})
 
         self.record(entry)
