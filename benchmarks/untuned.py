@@ -26,6 +26,9 @@ def detection() -> nn.Module:
 
 
 def instances() -> nn.Module:
-    return torchvision.models.detection.maskrcnn_resnet50_fpn(
+    model = torchvision.models.detection.maskrcnn_resnet50_fpn(
         weights_backbone=None, num_classes=5, min_size=384, box_detections_per_img=20
     )
+    # Untrained, its logits are so large that rounding alone fails the fast path's check.
+    model.roi_heads.mask_predictor.mask_fcn_logits.weight.data *= 0.01
+    return model
