@@ -97,7 +97,7 @@ class Job:
         self._steady, self._at_once = steadied(self.predictor, alone, self.request)
         if self._steady is not self.predictor:
             self._model_lock = nullcontext()
-        with fused.switched(are_many(entries)):
+        with fused.switched(are_many(alone)):
             self._work(pending, partial(self._report, len(entries) - len(pending), len(entries)))
         self.failures.join(self.processes.gathered(self.failures.by_source))
         if self.processes.count > 1 and self.processes.is_first:

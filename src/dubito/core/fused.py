@@ -14,8 +14,8 @@ from torch import Tensor
 
 from dubito.core.maps import Maps, Resize, resize_matrix
 
-# Loading the loop takes a process most of a second, which small maps would never win back.
-_LEAST_VALUES, _LEAST_DRAWS = 300_000, 4
+# Loading the loop takes a process most of a second, which small maps or few draws would never win back.
+_LEAST_VALUES, _LEAST_DRAWS = 300_000, 5
 _BLOCK_VALUES, _BLOCK_WIDTH = 90_000, 256
 _IS_ON = ContextVar("is_on", default=True)
 
