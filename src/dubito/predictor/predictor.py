@@ -56,6 +56,8 @@ class Predictor:
         tile: The size of the overlapping tiles that a larger input is cut into.
         class_names: One name for each class, if they are known.
         palette: One RGB colour for each class, for overlays.
+        label_numbering: How the model's library numbers the classes in files, where that is not the usual way:
+            ``"natural"`` puts the folder class2 before class10, and ``"reduced"`` masks hold each class plus 1.
         calibration: What ``calibrate`` learned.
         novelty: What ``fit`` learned, beside ``second_opinion``.
         notes: What ``fit`` chose, and what it changed.
@@ -72,6 +74,7 @@ class Predictor:
         tile: Sequence[int] | None = None,
         class_names: Sequence[str] | None = None,
         palette: Sequence[Sequence[int]] | None = None,
+        label_numbering: str | None = None,
         runner: str = "fast",
         precision: str = "float32",
     ) -> None:
@@ -87,7 +90,7 @@ class Predictor:
             )
         self.samples, self.tile = samples, checked_tile(tile, task)
         self.preprocess, self.class_names, self.palette = preprocess, class_names, palette
-        self.precision = precision
+        self.label_numbering, self.precision = label_numbering, precision
         self.runner = RUNNERS[runner]()
         self.calibration: Calibration | None = None
         self.novelty: Novelty | None = None
