@@ -157,3 +157,14 @@ def test_a_transformers_detector_may_find_nothing():
     with torch.no_grad():
         model.class_labels_classifier.bias[-1] = 50
     assert dubito.wrap(model, samples=3).predict(photo()).boxes.shape == (0, 4)
+
+
+def test_the_numbering_of_labels_comes_from_the_library_and_is_saved(tmp_path):
+    tiny_model("segmentation").save_pretrained(tmp_path / "hf")
+    transformers.SegformerImageProcessor(do_reduce_labels=True).save_pretrained(tmp_path / "hf")
+    dubito.load(f"hf:{tmp_path / 'hf'}").save(tmp_path / "saved")
+    assert dubito.load(tmp_path / "saved").label_numbering == "reduced"
+    assert dubito.load(tmp_path / "saved", label_numbering="usual").label_numbering is None
+    assert dubito.wrap(timm.create_model("test_resnet")).label_numbering == "natural"
+    with pytest.raises(dubito.DubitoError, match="usual, natural, reduced"):
+        dubito.wrap(tiny_model(), label_numbering="sorted")

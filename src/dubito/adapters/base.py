@@ -30,6 +30,7 @@ class Hints:
     method: str = "dropout"
     options: Mapping[str, Any] = field(default_factory=dict)
     sites: Mapping[str, Any] = field(default_factory=dict)
+    label_numbering: str | None = None
 
 
 def short_names(labels: Mapping[int, str], count: int) -> list[str]:

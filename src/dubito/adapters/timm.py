@@ -25,7 +25,7 @@ def hints(model: Any) -> Hints:
         return Hints()
     data = resolve_model_data_config(model)
     preprocess = preprocess_of(data, input_channels(model), _fixed_size(model))
-    return Hints("classification", preprocess, _class_names(model))
+    return Hints("classification", preprocess, _class_names(model), label_numbering="natural")
 
 
 def preprocess_of(data: Mapping[str, Any], channels: int | None, size: tuple[int, int] | None = None) -> Preprocess:

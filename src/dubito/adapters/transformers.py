@@ -67,15 +67,20 @@ def hints(model: Any) -> Hints:
     task, config = _HEADS[head], model.config
     is_named = task != "regression" and config.id2label and config.id2label.get(0) != "LABEL_0"
     names = short_names(config.id2label, config.num_labels) if is_named else None
+    processor = _processor(config)
+    preprocess = _preprocess(processor, config, task)
     if task == "detection":
         outputs = "logits" if config.model_type in _SOFTMAX_DETECTORS else "sigmoid_logits"
         layers = [name for name, _ in model.named_modules() if re.fullmatch(r"(.*\.)?decoder\.layers\.\d+", name)]
         has_dropout = bool(getattr(config, "dropout", 0))
         sites = {"within": layers[-_NOISY_LAYERS:]} if layers and has_dropout else {"detection": _heads(model)}
         # Queries are trained not to repeat one another.
-        return Hints(task, _preprocess(config, task), names, outputs, options={"nms_iou": 1.0}, sites=sites)
+        return Hints(task, preprocess, names, outputs, options={"nms_iou": 1.0}, sites=sites)
     ignore_index = getattr(config, "semantic_loss_ignore_index", None)
-    return Hints(task, _preprocess(config, task), names, ignore_index=ignore_index)
+    # Older repositories spell it without the "do".
+    is_reduced = any(getattr(processor, name, False) is True for name in ("do_reduce_labels", "reduce_labels"))
+    numbering = "reduced" if is_reduced and task == "segmentation" else None
+    return Hints(task, preprocess, names, ignore_index=ignore_index, label_numbering=numbering)
 
 
 def configs(model: Any) -> Iterable[dict[str, Any]]:
@@ -119,15 +124,24 @@ def _offline(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _preprocess(config: Any, task: str) -> Preprocess | None:
-    channels = getattr(config, "num_channels", 3)
+def _processor(config: Any) -> Any:
+    """The image processor that was saved beside the model, if there is one."""
     if not config.name_or_path:
         return None
     try:
-        processor = transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
+        return transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
+    except (OSError, ValueError):
+        return None
+
+
+def _preprocess(processor: Any, config: Any, task: str) -> Preprocess | None:
+    channels = getattr(config, "num_channels", 3)
+    if processor is None:
+        return None
+    try:
         # Processors scale, shift and normalise in many ways, all of them linear.
         black, white, red = (_level(processor, colour, channels) for colour in ("black", "white", "red"))
-    except (OSError, ValueError):  # There is none, or it is for other channels than the model's.
+    except ValueError:  # It is for other channels than the model's.
         return None
     settings = processor.to_dict()
     if "data_config" in settings:

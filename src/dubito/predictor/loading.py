@@ -86,7 +86,8 @@ def _ensemble(members: Sequence[Predictor], options: dict[str, Any]) -> Predicto
     own: dict[str, Any] = {"class_names": first.class_names, "palette": first.palette, "precision": first.precision}
     own |= {"tile": first.tile, "size": first.preprocess.size} if first.tile else {}
     own |= {"task": first.task.name, **settings_of(first)["task"]["options"]}
-    return wrap([each.model for each in members], hints=Hints(first.task.name, first.preprocess), **own | options)
+    hints = Hints(first.task.name, first.preprocess, label_numbering=first.label_numbering)
+    return wrap([each.model for each in members], hints=hints, **own | options)
 
 
 def _create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints | None]:

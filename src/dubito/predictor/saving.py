@@ -43,6 +43,7 @@ def settings_of(predictor: Predictor) -> dict[str, Any]:
         "tile": predictor.tile,
         "class_names": predictor.class_names and list(predictor.class_names),
         "palette": predictor.palette and [list(map(int, colour)) for colour in predictor.palette],
+        "label_numbering": predictor.label_numbering,
         **flattened(predictor)[0],
     }
 
@@ -141,8 +142,7 @@ def _wrap_options(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[s
             options |= {part: settings[part]["name"], **settings[part]["options"]}
         elif part == "method":
             del options["samples"]
-    return (
-        options
-        | {"hints": Hints(preprocess=Preprocess(**settings["preprocess"]), task=settings["task"]["name"])}
-        | overrides
+    hints = Hints(
+        settings["task"]["name"], Preprocess(**settings["preprocess"]), label_numbering=settings.get("label_numbering")
     )
+    return options | {"hints": hints} | overrides

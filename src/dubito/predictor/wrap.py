@@ -18,6 +18,7 @@ from dubito.predictor.predictor import Predictor
 from dubito.tasks import TASKS
 
 Part = TypeVar("Part")
+_NUMBERINGS = {"usual": None, "natural": "natural", "reduced": "reduced"}
 
 
 def wrap(
@@ -33,6 +34,7 @@ def wrap(
     tile: Sequence[int] | None = None,
     class_names: Sequence[str] | None = None,
     palette: Sequence[Sequence[int]] | None = None,
+    label_numbering: str | None = None,
     device: str | torch.device | None = None,
     precision: str = "float32",
     runner: str = "fast",
@@ -53,6 +55,9 @@ def wrap(
         pixel_range: The stored values of black and white in files and arrays of over 8 bits, such as (0, 4095).
         tile: Cut larger inputs into overlapping tiles of this size. Images then keep their own size, unless ``size``
             is given too.
+        label_numbering: How labelled files numbered the classes in training; by default as the model's library does.
+            ``"natural"`` puts the folder class2 before class10, as timm does. ``"reduced"`` masks hold each class
+            plus 1, and 0 where there is none, as with transformers' ``do_reduce_labels``. ``"usual"`` is neither.
         device: Where to run. A model that is elsewhere is copied there.
         precision: ``"float32"``, or ``"bfloat16"`` to run the model (never the statistics) in that.
         runner: ``"fast"``, or ``"plain"`` for the reference loop.
@@ -93,6 +98,7 @@ def wrap(
         tile=tile,
         class_names=class_names or hints.class_names,
         palette=palette,
+        label_numbering=_named("label_numbering", label_numbering or hints.label_numbering or "usual", _NUMBERINGS),
         runner=runner,
         precision=precision,
     )
