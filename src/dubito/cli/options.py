@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dubito.core.errors import DubitoError
+from dubito.core.files import check_writable
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
@@ -28,7 +29,9 @@ Data = Annotated[Path, typer.Option(help="The folder of a labelled data set; its
 Seed = Annotated[int, typer.Option(help="Fixes the noise.")]
 Smooth = Annotated[str, typer.Option(help="Smoothing over the frames of a video: flow, rta, ta, ema or none.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: cuda if there is one]")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:N or mps.  [default: cuda if there is one, else cpu]")
+]
 Size = Annotated[str | None, typer.Option(help="The size that images are resized to.", metavar="HxW|DxHxW")]
 PixelRange = Annotated[
     str | None, typer.Option(help="Black and white in data of over 8 bits, such as 0,4095.", metavar="LOW,HIGH")
@@ -70,6 +73,10 @@ class ModelOptions:
     outputs: Annotated[str | None, typer.Option(help="logits, probs or logits_log_var; mean or mean_log_var.")] = None
     output_key: Annotated[str | None, typer.Option(help="Which of the model's outputs to use.")] = None
     ignore_index: IgnoreIndex = None
+    label_numbering: Annotated[
+        str | None,
+        typer.Option(help="usual, natural (timm's order of class folders) or reduced (0 is void, 1 the first class)."),
+    ] = None
     precision: Annotated[str | None, typer.Option(help="float32 or bfloat16.  [default: float32]")] = None
     device: Device = None
 
@@ -121,8 +128,7 @@ def parse_size(text: str) -> tuple[int, ...]:
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
-    if path.parent.is_file():
-        raise DubitoError(f"{path.parent} is a file; give a folder.")
+    check_writable(path, "file")
     if path.exists() and not overwrite:
         raise DubitoError(f"{path} already exists; add --overwrite to replace it, or choose another place.")
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from dubito.core.errors import DubitoError
+from dubito.core.files import folded
 
 NIFTI_SUFFIXES = {".nii", ".nii.gz"}
 IMAGE_SUFFIXES = frozenset(
@@ -135,18 +135,13 @@ def _shortened(name: PurePosixPath) -> PurePosixPath:
     return name.with_name(f"{name.name[:50]}~{zlib.crc32(stem):08x}") if len(stem) > _LONGEST_STEM else name
 
 
-def _fold(name: str) -> str:
-    """macOS and Windows take names that differ only in case or in how accents are encoded as one."""
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 def _lengthen(rivals: list[_Name]) -> bool:
     """Give equal names back their extension or one more parent. False if neither can tell them apart."""
     if len({name.dropped.lower() for name in rivals}) > 1:
         for name in rivals:
             name.dropped = ""
         return True
-    if len({_fold("/".join(name.parts)) for name in rivals}) == 1:
+    if len({folded("/".join(name.parts)) for name in rivals}) == 1:
         return False
     shortened = [name for name in rivals if name.depth < len(name.parts)]
     for name in shortened:
@@ -158,18 +153,18 @@ def _distinct(names: list[_Name]) -> list[str]:
     while True:
         groups = defaultdict(list)
         for name in names:
-            groups[_fold(str(name))].append(name)
+            groups[folded(str(name))].append(name)
         if not sum(_lengthen(rivals) for rivals in groups.values() if len(rivals) > 1):
             break
     # What still clashes differs only in case, so all but the first get a number.
     taken, distinct = set(groups), []
     for name in names:
         text = str(name)
-        if groups[_fold(text)][0] is not name:
+        if groups[folded(text)][0] is not name:
             copy = 2
-            while _fold(f"{text}~{copy}") in taken:
+            while folded(f"{text}~{copy}") in taken:
                 copy += 1
             text = f"{text}~{copy}"
-            taken.add(_fold(text))
+            taken.add(folded(text))
         distinct.append(text)
     return distinct
