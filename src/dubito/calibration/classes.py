@@ -9,6 +9,7 @@ from torch import Tensor
 from dubito.calibration.conformal import Misses
 from dubito.calibration.risk import RiskModel, RiskSamples
 from dubito.core.batches import Batch
+from dubito.core.float64 import near_float64
 from dubito.core.labels import IGNORE
 from dubito.core.maps import Maps
 from dubito.core.prediction import ClassPrediction, Prediction, surprise
@@ -43,7 +44,7 @@ class ClassCalibration:
         summary = ClassSummary((1, draws.channels, targets.shape[1]), draws.like())
         summary.add(self.before(draws))
         true = summary.probs.gather(1, targets[:, None]) / summary.weight
-        return float(-true.clamp_(min=1e-38).double().log().mean())
+        return float(-near_float64(true).clamp_(min=1e-38).double().log().mean())
 
     def with_spread(self, draws: Maps, targets: Tensor) -> "ClassCalibration":
         """With the temperature of least NLL."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dubito.calibration.network import Schedule, SmallNetwork, fit_network
 from dubito.core.errors import DubitoError
-from dubito.core.maps import pooled, resized
+from dubito.core.maps import nearest, pooled, resized
 from dubito.core.prediction import ClassPrediction
 from dubito.core.reservoir import Reservoir, at_pixels, pick_pixels
 from dubito.core.seeds import generator
@@ -62,7 +62,7 @@ class RiskSamples:
         )
         cells = torch.arange(signals.shape[2:].numel(), device=wrong.device).view(1, 1, *signals.shape[2:])
         if signals.ndim > 2:
-            cells = F.interpolate(cells.double(), wrong.shape[1:], mode="nearest-exact").long()
+            cells = nearest(cells, wrong.shape[1:])
         outcomes = at_pixels(torch.stack([_doubt(prediction.confidence), wrong], 1), (images, pixels))
         self._reservoir.add(at_pixels(signals, (images, cells.flatten()[pixels])).float(), *outcomes.float().unbind(1))
 

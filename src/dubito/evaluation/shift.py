@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from dubito.core.files import replacing
+from dubito.core.float64 import near_float64
 from dubito.core.labels import known
 from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from dubito.core.seeds import generator
@@ -93,7 +94,7 @@ def _measure(
         mask = known(targets)
         errors = _errors(prediction, targets)
         for name, values in {"error": errors, **_doubts(prediction)}.items():
-            sums[name] += float(values[mask].sum(dtype=torch.float64))
+            sums[name] += float(near_float64(values[mask]).sum(dtype=torch.float64))
         labelled += int(mask.sum())
         for index in (index for index in range(len(members)) if seen + index in animated):
             error = float(errors[index][mask[index]].mean())

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubito.core.float64 import near_float64
 from dubito.core.labels import IGNORE
 from dubito.core.noise_shapes import GAUSSIAN, NOISE_SHAPES, NoiseShape
 from dubito.metrics import curves
@@ -84,6 +85,8 @@ class RegressionMetrics:
             targets: NaN or infinite where missing.
             scores: Non-negative, higher where less sure, with the same names in every batch.
         """
+        mean, variance, targets = map(near_float64, (mean, variance, targets))
+        scores = {name: near_float64(values) for name, values in scores.items()}
         valid = targets.isfinite()
         rows = _rows(valid)
         check_range("mean", mean, rows, low=-math.inf)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
+from dubito.core.float64 import near_float64
 from dubito.metrics import curves
 from dubito.metrics.checks import check_ids, check_range
 from dubito.metrics.tally import Floats, Tally
@@ -76,7 +77,7 @@ class Rankings:
         for name, values in scores.items():
             check_range(f"score {name!r}", values, rows)
         tallies = self._tallies(list(scores))
-        weights = losses.double()
+        weights = near_float64(losses).double()
         # The root keeps the order and halves the span of exponents.
         self._by_loss.add(rows, log_bins(losses.sqrt()), weights)
         for name, values in scores.items():

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dubito.core.boxes import corners_of, frame_of, moved_patches
 from dubito.core.errors import DubitoError
+from dubito.core.float64 import near_float64
 from dubito.core.maps import Maps
 from dubito.core.observations import PATCH, Candidates, ObjectSummary
 from dubito.core.protocols import Task
@@ -110,7 +110,7 @@ class ObjectTask(Task):
         return False
 
     def decode(self, selected: Maps) -> Maps:
-        if not selected.values.sum(dtype=torch.float64).isfinite():
+        if not selected.values.isfinite().all():
             raise DubitoError("The model's output holds NaN or infinity; check its weights and the input.")
         if self.outputs != "embeddings":
             return selected
@@ -127,9 +127,8 @@ class ObjectTask(Task):
         boxes = candidates.boxes.clamp(0, 1)
         kept = ((scores >= self.min_score) & (boxes[:, 2:] > boxes[:, :2]).all(1)).nonzero()[:, 0]
         most_overlap = 1.0 if self.outputs == "embeddings" else self.nms_iou
-        return kept[batched_nms(boxes[kept].double(), scores[kept].double(), labels[kept], most_overlap)][
-            : self.max_objects
-        ]
+        boxes, scores, labels = (near_float64(each[kept]) for each in (boxes, scores, labels))
+        return kept[batched_nms(boxes.double(), scores.double(), labels, most_overlap)[: self.max_objects]]
 
     def each_draw(self, decoded: Maps) -> Tensor:
         raise DubitoError("Draws of objects differ in number, so they cannot be kept; leave draws=True out.")
