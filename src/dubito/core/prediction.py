@@ -148,6 +148,7 @@ class ClassPrediction(Prediction):
 
     def set_scores(self, targets: Tensor) -> Tensor:
         """(B, *) the least ``set_limit`` that would take each target in."""
+        targets = targets.to(self.probs.device)
         scores = surprise(self.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0])
         return scores.masked_fill_(self.labels == targets, -torch.inf)
 
@@ -177,7 +178,7 @@ class RegressionPrediction(Prediction):
 
     def covers(self, targets: Tensor) -> Tensor:
         """Whether ``interval`` holds each target."""
-        lower, upper = self.interval
+        (lower, upper), targets = self.interval, targets.to(self.mean.device)
         return (lower <= targets) & (targets <= upper)
 
 

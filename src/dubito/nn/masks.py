@@ -77,11 +77,11 @@ def _patterns(
     if softness:
         quantiles = (np.arange(samples) + (np.arange(count)[:, None] + 0.5) / count) / samples
         uniform = torch.from_numpy(np.tile(rng.permuted(quantiles, axis=1 if stratified else None), 2).ravel())
-        return relaxed_masks(uniform, torch.tensor(rate).logit(), softness).to(device, dtype)
+        return relaxed_masks(uniform, torch.tensor(rate).logit(), softness).to(dtype).to(device)
     # Where rate * samples is no whole number, the right share of the patterns rounds it up.
     drops = np.floor(rate * samples + (np.arange(count) + 0.5) / count)
     kept = rng.permuted(np.arange(samples) >= drops[:, None], axis=1 if stratified else None)
-    return torch.from_numpy(np.tile(kept, 2).ravel() / (1 - rate)).to(device, dtype)
+    return torch.from_numpy(np.tile(kept, 2).ravel() / (1 - rate)).to(dtype).to(device)
 
 
 @lru_cache(maxsize=256)

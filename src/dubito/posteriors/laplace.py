@@ -77,7 +77,7 @@ class Laplace(Posterior):
         for name, layer in layers.items():
             check_plain(name, layer, self.name)
         rank, factors = self._rank(problem, layers), measure_factors(problem, layers)
-        squared_norm = sum(float(as_matrices(layer).double().square().sum()) for layer in layers.values())
+        squared_norm = sum(float(as_matrices(layer).cpu().double().square().sum()) for layer in layers.values())
 
         def by_evidence(pixels: float) -> LayerGaussians:
             return LayerGaussians(factors, best_prior_precision(factors, pixels, squared_norm), pixels, rank)
@@ -115,7 +115,7 @@ def _affordable_rank(problem: Problem, name: str, inputs: int) -> int:
 
 def best_prior_precision(factors: Sequence[Factors], pixels_per_observation: float, squared_norm: float) -> float:
     """By MacKay's fixed point: the number of weights that the data determines, over their squared norm."""
-    curvatures = torch.cat([each.curvatures.flatten() for each in factors]) / pixels_per_observation
+    curvatures = torch.cat([each.curvatures.flatten() for each in factors]).cpu() / pixels_per_observation
     precision = 1.0
     for _ in range(100):
         determined = float((curvatures / (curvatures + precision)).sum(dtype=torch.float64))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
@@ -23,7 +22,7 @@ def check_input(images: Tensor) -> None:
 
 
 def check_output(prediction: Prediction, images: Tensor, class_names: Sequence[str] | None) -> None:
-    if not prediction.total.sum(dtype=torch.float64).isfinite():
+    if not (prediction.total.sum().isfinite() or prediction.total.isfinite().all()):  # the sum is the faster test
         culprit = "its weights" if images.isfinite().all() else "the input, which holds NaN or infinity too"
         raise DubitoError(f"The model's output holds NaN or infinity; check {culprit}.")
     names, classes = len(class_names or ()), prediction.shape[1]

@@ -52,7 +52,7 @@ def explain(predictor: "Predictor", images: Tensor | None, last_shape: Sequence[
         return heading
     if images is not None:
         return "\n".join([heading, *_plan(predictor, images.to(predictor.device))])
-    noise = generator(0).standard_normal(last_shape or _likely_shape(predictor))
+    noise = generator(0).standard_normal(last_shape or _likely_shape(predictor), "float32")
     try:
         return "\n".join([heading, *_plan(predictor, torch.from_numpy(noise).to(predictor.device, predictor.dtype))])
     except ModelError:

@@ -108,7 +108,8 @@ def _cut(batch: Batch, tiles: Sequence[Tile], number: int) -> Iterator[Batch]:
     targets, size = batch.targets, batch.images.shape[2:]
     targets = nearest(targets, size) if targets is not None and batch.sources else targets
     # The tiles of one image are no more independent than the frames of a clip.
-    clips = [clip or (number, index) for index, clip in enumerate(batch.clips or [None] * len(batch.images))]
+    given = enumerate(batch.clips or [None] * len(batch.images))
+    clips = [(number, index) if clip is None else clip for index, clip in given]
     for tile in tiles:
         images = on_grid(batch.images, tile.region).contiguous()
         yield Batch(images, None if targets is None else on_grid(targets, tile.region), batch.sources, clips)

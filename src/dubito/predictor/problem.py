@@ -101,7 +101,7 @@ class FitProblem:
         def add_exactly(prediction: Prediction, targets: Tensor) -> None:
             if isinstance(prediction, ClassPrediction):
                 true = prediction.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0][known(targets)]
-                nats.add_(torch.tensor([-true.clamp(min=1e-38).log().sum(dtype=torch.float64), len(true)]))
+                nats.add_(torch.tensor([-true.cpu().clamp(min=1e-38).log().sum(dtype=torch.float64), len(true)]))
 
         batches = opening_of(iter(self._held_out), QUICK_VALUES) if quick else self._held_out
         draws, targets = sampled_draws(candidate, self._reported(batches, f"Judging {posterior.name}"), add_exactly)

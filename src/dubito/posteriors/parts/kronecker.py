@@ -134,7 +134,11 @@ class _Sums:
     def __init__(self, layer: nn.Module) -> None:
         self.layer, self.rows = layer, 0
         groups, outputs, inputs = (matrices := as_matrices(layer)).shape
-        self.outputs, self.inputs = (matrices.new_zeros(groups, n, n, dtype=torch.float64) for n in (outputs, inputs))
+        self.device = matrices.device
+        place = self.device if matrices.is_cuda else "cpu"  # Apple's devices have no float64
+        self.outputs, self.inputs = (
+            torch.zeros(groups, n, n, dtype=torch.float64, device=place) for n in (outputs, inputs)
+        )
 
     def add_gradients(self, gradient: Tensor, features: Tensor, weight: float) -> Tensor:
         """Returns which rows got any: those under ignored pixels get none."""
@@ -160,7 +164,7 @@ class _Sums:
         parts = []
         for gram in (self.outputs, self.inputs / max(self.rows, 1)):
             values, vectors = torch.linalg.eigh(gram)
-            parts += [vectors.float(), values.clamp(min=0).float()]
+            parts += [vectors.float().to(self.device), values.clamp(min=0).float().to(self.device)]
         return Factors(name, *parts)
 
     def _as_rows(self, maps: Tensor) -> Tensor:
@@ -171,7 +175,7 @@ class _Sums:
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
         rows = rows.unflatten(1, (_groups(self.layer), -1)).transpose(0, 1)
         rows = F.pad(rows, (0, int(with_ones)), value=1)
-        return (rows.mT @ rows).double()
+        return (rows.mT @ rows).to(self.inputs.device).double()
 
 
 def _identity(layer: nn.Module) -> Tensor:
