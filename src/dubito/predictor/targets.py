@@ -34,6 +34,7 @@ class BinaryMaskCheck:
 
 def checked_targets(task: Task, batch: Batch, prediction: Prediction) -> Tensor:
     """In the form that metrics read. Only those read from files may have another size than the prediction."""
+    batch = batch.for_task(task.name)
     targets, expected = (
         task.targets(batch.labels().to(prediction.total.device), prediction.shape),
         prediction.total.shape,

@@ -19,7 +19,7 @@ def load(folders: Folders, options: Options) -> Split:
             f"The depth maps in {folders.targets} do not say their unit. "
             "Give the depth scale: the stored value of one metre, such as 1000 for millimetres."
         )
-    return Split(LAYOUT.name, LAYOUT.task, pair(folders), partial(read_depth, scale=options.depth_scale))
+    return Split(LAYOUT.name, LAYOUT.task, pair(folders), partial(read_depth, scale=options.depth_scale), is_depth=True)
 
 
 LAYOUT: Layout[Folders] = Layout("depth_folders", "regression", "images/ beside depth/", find, load)

@@ -56,7 +56,12 @@ class Record:
 
 @dataclass(frozen=True)
 class Split:
-    """Labelled examples, read on demand. It can be pickled, so data loaders may use workers."""
+    """Labelled examples, read on demand. It can be pickled, so data loaders may use workers.
+
+    Attributes:
+        is_depth: Whether a regression's targets are metres from the camera, and not values of another kind.
+        class_mapping: Once it is matched to a model, each of the data's classes beside the model's.
+    """
 
     layout: str
     task: str
@@ -66,6 +71,8 @@ class Split:
     palette: tuple[Colour, ...] | None = field(default=None, repr=False)
     category_ids: tuple[int, ...] | None = field(default=None, repr=False)
     pixel_range: PixelRange = None
+    is_depth: bool = False
+    class_mapping: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     _last_volume: dict[str, tuple[Volume, Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:

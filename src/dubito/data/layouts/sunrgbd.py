@@ -27,7 +27,7 @@ def load(sensors: list[Path], options: Options) -> Split:
         for scene in _scenes(sensor)
     ]
     reader = partial(read_depth, scale=options.depth_scale or MILLIMETRES, rotated_bits=ROTATED_BITS)
-    return Split(LAYOUT.name, LAYOUT.task, records, reader)
+    return Split(LAYOUT.name, LAYOUT.task, records, reader, is_depth=True)
 
 
 def _scenes(folder: Path) -> Iterator[Path]:
