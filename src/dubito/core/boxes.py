@@ -35,13 +35,6 @@ def mask_iou(first: Tensor, second: Tensor) -> Tensor:
     return ((first & second).sum((-2, -1)) / union.clamp(min=1)).where(union > 0, 1)
 
 
-def tight_boxes(masks: Tensor) -> Tensor:
-    """Of (N, H, W) truth values, none of them empty."""
-    columns, rows = masks.any(1).byte(), masks.any(2).byte()
-    ends = [side.shape[1] - side.flip(1).argmax(1) for side in (columns, rows)]
-    return torch.stack([columns.argmax(1), rows.argmax(1), *ends], 1).float()
-
-
 def frame_of(size: Sequence[int]) -> Tensor:
     """What each coordinate runs up to, in an image of (H, W) ``size``."""
     return torch.tensor([size[1], size[0], size[1], size[0]], dtype=torch.float32)

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dubito.core.boxes import box_sides, frame_of, moved_patches, tight_boxes
+from dubito.core.boxes import box_sides, frame_of, moved_patches
+from dubito.core.crops import Crop
 from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction, calibrated
 
@@ -15,13 +17,13 @@ SURE = 0.5
 """The confidence from which an object is drawn, counted in PDQ and given a place in an instance map."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Objects:
     """The truth about one image of (H, W) ``size``.
 
     Attributes:
         boxes: (N, 4) x1, y1, x2, y2 in pixels.
-        masks: (N, H, W) truth values, if there are any.
+        crops: Each one's mask at the size of its box, if there are masks. Give them, or (N, H, W) ``masks``.
         crowd: (N,) whether each is a region of many objects, in which nothing counts as right or wrong.
     """
 
@@ -29,15 +31,43 @@ class Objects:
     boxes: Tensor
     labels: Tensor
     crowd: Tensor
-    masks: Tensor | None = None
+    crops: Sequence[Crop] | None
+
+    def __init__(
+        self,
+        size: tuple[int, int],
+        boxes: Tensor,
+        labels: Tensor,
+        crowd: Tensor,
+        masks: Tensor | None = None,
+        crops: Sequence[Crop] | None = None,
+    ) -> None:
+        if masks is not None:
+            if len(masks) and masks.shape != (len(boxes), *size):
+                raise DubitoError(
+                    f"A target has masks of shape {tuple(masks.shape)}; give {(len(boxes), *size)}, one for each box."
+                )
+            crops = [Crop.of(mask) for mask in masks.cpu().numpy()]
+        vars(self).update(size=size, boxes=boxes, labels=labels, crowd=crowd, crops=crops)
+
+    @property
+    def masks(self) -> Tensor | None:
+        """(N, H, W) truth values, made when they are asked for."""
+        if self.crops is None:
+            return None
+        return torch.from_numpy(np.array([crop.whole(self.size) for crop in self.crops], bool).reshape(-1, *self.size))
 
     @classmethod
     def from_ids(cls, instances: Tensor, label: int = 0) -> Self:
         """From an (H, W) map in which 0 is background and each other id one object."""
-        ids = instances.unique()
-        masks = instances == ids[ids > 0, None, None]
-        labels = torch.full([len(masks)], label)
-        return cls((instances.shape[0], instances.shape[1]), tight_boxes(masks), labels, labels < 0, masks)
+        from scipy.ndimage import find_objects
+
+        ids = instances.cpu().numpy()
+        ranks = np.searchsorted(np.unique(ids[ids > 0]), ids, side="right")
+        windows = enumerate(find_objects(ranks), 1)
+        crops = [Crop(rows.start, columns.start, ranks[rows, columns] == rank) for rank, (rows, columns) in windows]
+        boxes, labels = torch.tensor([crop.box for crop in crops]).float(), torch.full([len(crops)], label)
+        return cls((ids.shape[0], ids.shape[1]), boxes.reshape(-1, 4), labels, labels < 0, crops=crops)
 
     @classmethod
     def from_dict(cls, target: Mapping[str, Any], size: Sequence[int]) -> Self:

@@ -5,6 +5,7 @@ import io
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dubito.core.errors import needs
@@ -24,13 +25,13 @@ class MeanAveragePrecision:
 
     def update(self, found: ObjectPrediction, truth: Objects) -> None:
         self._images.append({"id": len(self._images), "height": truth.size[0], "width": truth.size[1]})
-        self._by_masks &= found.mask_patches is not None and truth.masks is not None
+        self._by_masks &= found.mask_patches is not None and truth.crops is not None
         self._most_objects = max(self._most_objects, len(truth.boxes))
         for index, (box, label, score) in enumerate(zip(found.boxes, found.labels, found.confidence, strict=True)):
             mask = found.mask_of(index) >= 0.5 if self._by_masks else None
             self._found.append(self._entry(len(self._found), box, label, mask) | {"score": float(score)})
         for index, (box, label, crowd) in enumerate(zip(truth.boxes, truth.labels, truth.crowd, strict=True)):
-            mask = truth.masks[index] if self._by_masks and truth.masks is not None else None
+            mask = torch.from_numpy(truth.crops[index].whole(truth.size)) if self._by_masks and truth.crops else None
             self._truth.append(self._entry(len(self._truth), box, label, mask) | {"iscrowd": int(crowd)})
 
     def merge(self, other: "MeanAveragePrecision") -> None:

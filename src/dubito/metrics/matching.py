@@ -48,11 +48,12 @@ def matched(found: ObjectPrediction, truth: Objects) -> Matches:
 
 def _overlaps(found: ObjectPrediction, truth: Objects) -> Tensor:
     overlaps = box_iou(found.boxes[:, None], truth.boxes)
-    if found.mask_patches is None or truth.masks is None:
+    if found.mask_patches is None or truth.crops is None:
         return overlaps
-    areas = truth.masks.sum((1, 2))
     for index in range(len(overlaps)):
-        mask, near = found.mask_of(index) >= 0.5, overlaps[index] > 0
-        shared = (truth.masks[near] & mask).sum((1, 2))
-        overlaps[index, near] = shared / (areas[near] + mask.sum() - shared).clamp(min=1)
+        mask = (found.mask_of(index) >= 0.5).numpy()
+        area = int(mask.sum())
+        for near in overlaps[index].nonzero()[:, 0].tolist():
+            shared = truth.crops[near].sum_of(mask)
+            overlaps[index, near] = shared / max(truth.crops[near].area + area - shared, 1)
     return overlaps

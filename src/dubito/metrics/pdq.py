@@ -8,10 +8,8 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.special import ndtr
 
-from dubito.core.boxes import tight_boxes
+from dubito.core.crops import Crop, Window
 from dubito.core.objects import ObjectPrediction, Objects
-
-Window = tuple[slice, slice]
 
 _EPSILON, _CUT, _REACH = 1e-14, 0.0027, 4.0
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(12)
@@ -55,34 +53,27 @@ class PDQ:
 
 def _pixel_qualities(found: ObjectPrediction, truth: Objects) -> tuple[np.ndarray, np.ndarray]:
     """(detections, objects) of the foreground and the background."""
-    boxes = _as_masks(truth.boxes.numpy(), truth.size)
-    masks = boxes
-    if truth.masks is not None:
-        masks, has_pixels = truth.masks.numpy().copy(), truth.masks.flatten(1).any(1).numpy()
-        masks[~has_pixels] = boxes[~has_pixels]
-        boxes[has_pixels] = _as_masks(tight_boxes(truth.masks[has_pixels]).numpy(), truth.size)
-    free, areas = masks if found.mask_patches is not None else boxes, masks.sum((1, 2)).clip(min=1)
+    masks = _as_masks(truth.boxes.numpy(), truth.size)
+    if truth.crops is not None:
+        masks = [crop if crop.pixels.size else box for crop, box in zip(truth.crops, masks, strict=True)]
+    free = masks if found.mask_patches is not None else [Crop.filled(m.top, m.left, *m.pixels.shape) for m in masks]
+    boxes, areas = np.reshape([mask.box for mask in masks], (-1, 4)), np.array([max(mask.area, 1) for mask in masks])
     losses = np.zeros((2, len(found.boxes), len(masks)))
-    for index, (window, probs) in enumerate(_pixel_probs(found)):
-        hits, spills = (
-            np.log(probs / _EPSILON + 1).ravel(),
-            np.log((1 - probs) + _EPSILON).ravel() * (probs.ravel() > 0),
-        )
-        inside, unpunished = (each[:, window[0], window[1]].reshape(len(each), probs.size) for each in (masks, free))
-        near = unpunished.any(1) | inside.any(1)
-        losses[0, index, near], losses[1, index, near] = inside[near] @ hits, -(unpunished[near] @ spills)
+    for index, ((rows, columns), probs) in enumerate(_pixel_probs(found)):
+        hits, spills = np.log(probs / _EPSILON + 1), np.log((1 - probs) + _EPSILON) * (probs > 0)
+        touches = (boxes[:, :2] < (columns.stop, rows.stop)) & (boxes[:, 2:] > (columns.start, rows.start))
+        for near in np.flatnonzero(touches.all(1)):
+            losses[0, index, near] = masks[near].sum_of(hits, rows.start, columns.start)
+            losses[1, index, near] = -free[near].sum_of(spills, rows.start, columns.start)
         losses[1, index] += spills.sum()
     return np.exp(losses[0] / areas + math.log(_EPSILON)), np.exp(losses[1] / areas)
 
 
-def _as_masks(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def _as_masks(boxes: np.ndarray, size: tuple[int, int]) -> list[Crop]:
     """Each pixel that a box covers at least half of, along both axes; at least one."""
     starts = np.minimum(np.round(boxes[:, :2]), np.array(size[::-1]) - 1)
-    ends = np.maximum(np.round(boxes[:, 2:]), starts + 1)
-    across, down = (
-        (starts[:, [n]] <= np.arange(size[1 - n])) & (np.arange(size[1 - n]) < ends[:, [n]]) for n in (0, 1)
-    )
-    return down[:, :, None] & across[:, None, :]
+    corners = np.hstack([starts, np.maximum(np.round(boxes[:, 2:]), starts + 1)]).clip(0, size[::-1] * 2).astype(int)
+    return [Crop.filled(top, left, bottom - top, right - left) for left, top, right, bottom in corners.tolist()]
 
 
 def _pixel_probs(found: ObjectPrediction) -> Iterator[tuple[Window, np.ndarray]]:
