@@ -26,7 +26,7 @@ def encode(path, images, *, codec="libx264", first=0, rotation=0, mirror=False, 
     options = {"movflags": "+faststart"} if path.suffix == ".mp4" else {}
     with av.open(str(path), "w", container_options=options) as container:
         stream = container.add_stream(codec, rate=30, options={"g": "10"})
-        stream.height, stream.width = images[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = images[0].shape[:2]
         sound = container.add_stream("pcm_s16le", rate=8000, layout="mono") if sound_seconds else None
         stream.codec_context.sample_aspect_ratio = Fraction(aspect)
         if rotation or mirror:

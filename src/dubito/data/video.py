@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import av
 import cv2
@@ -18,6 +18,8 @@ from dubito.core.errors import DubitoError
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,asf,flv,ogg,mxf,gif,h264,hevc,mpegvideo,yuv4mpegpipe"
 # The default conversion is no faster, and comes out a level too dark.
 _EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+# Before release 19, which has no such option, PyAV fails on a title that is not in UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 _DEFAULT_FPS, _MOST_LATE = 30, 5.0
 _TICK = Fraction(1, 90_000)
 _BT709 = 1  # FFmpeg's code for the matrix, the primaries and the transfer curve alike
@@ -42,9 +44,7 @@ class VideoReader:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         try:
-            self._container = av.open(
-                str(self.path.absolute()), options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
-            )
+            self._container = av.open(self.path.absolute(), options={"format_whitelist": _CONTAINERS}, **_ANY_TAGS)
         except OSError as error:
             raise DubitoError(f"Cannot open {path} ({error.strerror}). Check the path.") from error
         except av.FFmpegError as error:
@@ -176,9 +176,7 @@ class VideoWriter:
         if not 0 < fps < float("inf"):
             raise DubitoError(f"Cannot write {path} at {fps} frames a second. Give a positive rate.")
         self.path = Path(path)
-        self._container = av.open(
-            str(self.path.absolute()), "w", format="mp4", container_options={"movflags": "+faststart"}
-        )
+        self._container = av.open(self.path.absolute(), "w", format="mp4", container_options={"movflags": "+faststart"})
         # With reordered frames, mp4 misstates the length of a video whose rate varies.
         self._stream = self._container.add_stream(
             "libx264",
@@ -210,7 +208,8 @@ class VideoWriter:
             raise DubitoError(f"Got a {image.dtype} frame of shape {image.shape}. Pass HxWx3 uint8 RGB.")
         width, height = self._size or image.shape[1::-1]
         if self._size is None:
-            self._stream.width, self._stream.height = width + width % 2, height + height % 2
+            codec = self._stream.codec_context
+            codec.width, codec.height = width + width % 2, height + height % 2
             self._size = width, height
         if image.shape[:2] != (height, width):
             image = cv2.resize(image, self._size, interpolation=cv2.INTER_AREA)

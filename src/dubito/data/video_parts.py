@@ -11,10 +11,10 @@ _WORTH_SEEKING = 10.0  # seconds
 
 def join_videos(parts: Sequence[tuple[Path, float]], path: Path) -> None:
     """Parts of one size, each shown from its own second, without encoding them again."""
-    with av.open(str(path.absolute()), "w", format="mp4", container_options={"movflags": "+faststart"}) as joined:
+    with av.open(path.absolute(), "w", format="mp4", container_options={"movflags": "+faststart"}) as joined:
         stream = None
         for part, start in parts:
-            with av.open(str(part.absolute())) as source:
+            with av.open(part.absolute()) as source:
                 stream = stream or joined.add_stream_from_template(source.streams.video[0])
                 for packet in source.demux(video=0):
                     if packet.pts is not None and packet.time_base:
@@ -25,7 +25,7 @@ def join_videos(parts: Sequence[tuple[Path, float]], path: Path) -> None:
 
 def frames_at(path: Path, times: Sequence[float]) -> Iterator[np.ndarray]:
     """The RGB frame at each of these rising ``times``, in seconds."""
-    with av.open(str(path.absolute())) as video:
+    with av.open(path.absolute()) as video:
         frames, reached = video.decode(video=0), 0.0
         for time in times:
             if time - reached > _WORTH_SEEKING:
