@@ -1,7 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST_ARGS ?= -q -n 2 --dist loadfile
+# A version, which uv fetches if the machine lacks it, or the path of an interpreter.
+NEWEST_PYTHON ?= 3.15
+LOWEST_PYTHON ?= 3.11
+NEWEST_ENV ?= .venv-newest
+LOWEST_ENV ?= .venv-lowest
+UV ?= .venv-uv/bin/uv
 
-.PHONY: demo test manual bench
+.PHONY: demo test test-newest test-lowest manual bench
 
 demo: .venv/.base
 	$(BIN)/dubito demo $(if $(INPUT),"$(INPUT)")
@@ -11,7 +18,19 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_ARGS)
+
+test-newest: $(filter .venv-uv/%,$(UV))
+	$(call test_in,$(NEWEST_ENV),$(NEWEST_PYTHON),highest)
+
+test-lowest: $(filter .venv-uv/%,$(UV))
+	$(call test_in,$(LOWEST_ENV),$(LOWEST_PYTHON),lowest-direct)
+
+define test_in
+	$(UV) venv -q --clear --python "$(2)" "$(1)"
+	$(UV) pip install -q --python "$(1)" --resolution $(3) -e ".[backends,test]"
+	OMP_NUM_THREADS=1 "$(1)/bin/pytest" $(PYTEST_ARGS)
+endef
 
 manual: .venv/.dev
 	$(BIN)/mkdocs build
@@ -28,6 +47,10 @@ bench: .venv/.bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv-uv/bin/uv:
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install -q uv
 
 .venv/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e .
