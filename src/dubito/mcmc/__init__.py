@@ -1,7 +1,7 @@
 """Samplers for any log density, many chains at once."""
 
 from dubito.mcmc.annealing import Annealed, anneal
-from dubito.mcmc.chains import Chains, NotMixedWarning
+from dubito.mcmc.chains import Chains, NotMixedError, NotMixedWarning
 from dubito.mcmc.gibbs import gibbs
 from dubito.mcmc.hamiltonian import hmc
 from dubito.mcmc.independent import WeightedSamples, importance_sampling, rejection_sampling
@@ -10,6 +10,7 @@ from dubito.mcmc.metropolis import metropolis_hastings
 __all__ = [
     "Annealed",
     "Chains",
+    "NotMixedError",
     "NotMixedWarning",
     "WeightedSamples",
     "anneal",

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubito.mcmc.chains import Chains
+from dubito.core.float64 import near_float64
+from dubito.mcmc.chains import Chains, collected
 
 _WINDOW_ENDS = (0.1, 0.2, 0.4, 0.75)  # shares of the warm-up
 _WIDEST_DENSE = 100
@@ -28,10 +29,12 @@ class Tuning:
 
 
 Move = Callable[[Tuning], tuple[Tensor, Tensor]]
-"""One step of all chains. It gives their (chains, D) points, and which of them moved."""
+"""A ``Step`` under a given tuning."""
 
 
-def run_chains(move: Move, init: Tensor, steps: int, warmup: int, step_size: float, acceptance: float) -> Chains:
+def run_chains(
+    move: Move, init: Tensor, steps: int, warmup: int, step_size: float, acceptance: float, until_mixed: bool
+) -> Chains:
     """All chains share one tuning, so many chains need only a short warm-up."""
     tuning, ends = Tuning(step_size, init.new_ones(init.shape[1])), {int(share * warmup) for share in _WINDOW_ENDS}
     window: list[Tensor] = []
@@ -44,17 +47,17 @@ def run_chains(move: Move, init: Tensor, steps: int, warmup: int, step_size: flo
             if (root := _covariance_root(torch.stack(window[len(window) // 2 :]))) is not None:
                 tuning = Tuning(step_size, root)
             window.clear()
-    points_of, moved_of = zip(*(move(tuning) for _ in range(steps)), strict=True)
-    return Chains(torch.stack(points_of), torch.stack(moved_of).float().mean(0), tuning.step_size)
+    return collected(lambda: move(tuning), steps, until_mixed, tuning.step_size)
 
 
 def _covariance_root(window: Tensor) -> Tensor | None:
     """Within each chain, since chains in different modes would make it far too wide for any."""
-    rows = (window - window.mean(0)).flatten(0, 1).double()
+    rows = near_float64(window - window.mean(0)).flatten(0, 1).double()
     variances, dimensions = rows.square().mean(0), rows.shape[1]
     if len(window) < 5 or not (variances > 0).all():
         return None
     if dimensions > _WIDEST_DENSE:
         return variances.sqrt().to(window)
     doubt = dimensions / (dimensions + len(rows) / 10)
-    return torch.linalg.cholesky((rows.T @ rows / len(rows)).lerp(variances.diag(), doubt)).to(window)
+    root = torch.linalg.cholesky((rows.T @ rows / len(rows)).lerp(variances.diag(), doubt))
+    return root.to(window)

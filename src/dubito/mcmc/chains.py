@@ -2,19 +2,26 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dubito.core.errors import needs
+from dubito.core.errors import DubitoError, needs
+from dubito.core.float64 import near_float64
 
-_MIXED_R_HAT = 1.05
+_MIXED_R_HAT, _THINNINGS = 1.05, (1, 2, 4, 8, 16)
+_LEAST_TO_JUDGE = 100  # R-hat of fewer steps often exceeds its limit even for independent draws
+
+Step = Callable[[], tuple[Tensor, Tensor]]
+"""One step of all chains. It gives their (chains, D) points, and which of them moved."""
 
 
 class NotMixedWarning(UserWarning):
-    """The chains disagree, so their samples are not yet those of the target."""
+    """With ``until_mixed=False``: the chains disagree, so their samples are not yet those of the target."""
 
 
 @dataclass(frozen=True)
@@ -25,16 +32,21 @@ class Chains:
         samples: (steps, chains, D).
         acceptance: (chains,) the share of the moves that each accepted.
         step_size: What the warm-up chose, in units of the spread that it measured.
+        thinning: The steps from one sample to the next: more than 1 where the chains needed a longer run to mix.
+        worst_r_hat: The largest split R-hat of any coordinate over that run.
     """
 
     samples: Tensor
     acceptance: Tensor
     step_size: float = math.nan
+    thinning: int = 1
+    worst_r_hat: float | None = None
 
     @property
     def mixed(self) -> bool:
         """Whether every chain moved, and all their halves agree. Chains that all miss a mode also agree."""
-        return bool(split_r_hat(self.samples).max() < _MIXED_R_HAT and self.acceptance.min() > 0)
+        r_hat = self.worst_r_hat or split_r_hat(self.samples).max()
+        return bool(r_hat < _MIXED_R_HAT and self.acceptance.min() > 0)
 
     def to_arviz(self) -> Any:
         """With the samples as the variable ``x``, for ``arviz.summary`` and ``arviz.plot_trace``."""
@@ -51,15 +63,33 @@ class Chains:
         """(D,) ArviZ's bulk effective sample size."""
         return torch.as_tensor(_arviz().ess(self.to_arviz())["x"].values)
 
-    def reported(self) -> "Chains":
-        if not self.mixed:
-            warnings.warn(
-                f"The chains have not mixed: R-hat is {split_r_hat(self.samples).max():.3g}, and the slowest accepted "
-                f"{self.acceptance.min():.0%} of its moves. Run a longer warmup and more steps.",
-                NotMixedWarning,
-                stacklevel=3,
-            )
-        return self
+
+class NotMixedError(DubitoError):
+    """The chains still disagreed at the end of the longest run, which is kept as ``chains``."""
+
+    chains: Chains
+
+
+def collected(step: Step, steps: int, until_mixed: bool, step_size: float = math.nan) -> Chains:
+    """``steps`` samples of chains that are warmed up. Each further run is twice as long, and thinned twice as much."""
+    for thinning in _THINNINGS:
+        count = max(steps, _LEAST_TO_JUDGE) if until_mixed else steps
+        points, moved = zip(*islice(iter(step, None), thinning - 1, count * thinning, thinning), strict=True)
+        samples, acceptance = torch.stack(points), torch.stack(moved).float().mean(0)
+        r_hat = float(split_r_hat(samples).max())
+        chains = Chains(samples[:steps], acceptance, step_size, thinning, r_hat)
+        if chains.mixed:
+            return chains
+        found = f"R-hat is {r_hat:.3g}, and the slowest accepted {acceptance.min():.0%} of its moves"
+        if not until_mixed:
+            warnings.warn(f"The chains have not mixed: {found}.", NotMixedWarning, stacklevel=2)
+            return chains
+    error = NotMixedError(
+        f"The chains have not mixed in a run of {count * thinning:,} steps: {found}. Give a longer warmup and more "
+        "steps, or until_mixed=False to inspect chains that are not yet samples of the target."
+    )
+    error.chains = chains
+    raise error
 
 
 def split_r_hat(samples: Tensor) -> Tensor:
@@ -67,10 +97,12 @@ def split_r_hat(samples: Tensor) -> Tensor:
     length = len(samples) // 2
     if length < 2:
         return samples.new_full(samples.shape[2:], math.inf)
-    halves = torch.cat([samples[:length], samples[-length:]], 1).double()
+    halves = near_float64(torch.cat([samples[:length], samples[-length:]], 1)).double()
     means = halves.mean(0)
     within = (halves - means).square().sum(0).mean(0) / (length - 1)
-    return ((length - 1) / length + means.var(0) / within).sqrt().nan_to_num(math.inf, math.inf)
+    # A coordinate with one value throughout gives 0 / 0, and its chains do agree.
+    r_hat = ((length - 1) / length + (means.var(0) / within).nan_to_num(0, math.inf)).sqrt()
+    return r_hat.where(halves.isfinite().all(0).all(0), math.inf)
 
 
 def _arviz() -> Any:

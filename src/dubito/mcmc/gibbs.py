@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dubito.core.errors import DubitoError
 from dubito.core.seeds import borrowed_generators
-from dubito.mcmc.chains import Chains
+from dubito.mcmc.chains import Chains, collected
 from dubito.mcmc.target import LogProb, check_finite, checked_start, evaluated
 
 Conditional = Callable[[Tensor], Tensor]
@@ -18,29 +18,36 @@ _MOST_STEPS_OUT, _MOST_SHRINKS = 32, 200
 
 @torch.no_grad()
 def gibbs(
-    target: LogProb | Sequence[Conditional], init: Any, steps: int = 1000, *, seed: int = 0, warmup: int = 100
+    target: LogProb | Sequence[Conditional],
+    init: Any,
+    steps: int = 1000,
+    *,
+    seed: int = 0,
+    warmup: int = 100,
+    until_mixed: bool = False,
 ) -> Chains:
     """Draw each block of coordinates given the newest values of the others.
 
     Args:
         target: For each block in order, a function from the (chains, D) points to a draw of its (chains,) or
             (chains, size) values. Or a log density, each of whose coordinates is then drawn by slice sampling.
+        until_mixed: Run up to 31 times as long until the chains agree, and raise ``NotMixedError`` if they never do.
     """
-    points, samples = checked_start(init, steps, warmup), []
-    widths = points.new_ones(points.shape[1])
+    points = checked_start(init, steps, warmup)
+    widths, moved = points.new_ones(points.shape[1]), points.new_ones(len(points))
+
+    def step() -> tuple[Tensor, Tensor]:
+        nonlocal points
+        points = _slice_sweep(target, points, widths) if callable(target) else _sweep(target, points)
+        return points, moved
+
     with borrowed_generators(points.device, seed):
         if callable(target):
             check_finite(evaluated(target, points), "log_prob")
-        for step in range(warmup + steps):
-            before, points = (
-                points,
-                _slice_sweep(target, points, widths) if callable(target) else _sweep(target, points),
-            )
-            if step < warmup:
-                widths.lerp_(3 * (points - before).abs().mean(0), 0.3)
-            else:
-                samples.append(points)
-    return Chains(torch.stack(samples), points.new_ones(len(points))).reported()
+        for _ in range(warmup):
+            before = points
+            widths.lerp_(3 * (step()[0] - before).abs().mean(0), 0.3)
+        return collected(step, steps, until_mixed)
 
 
 def _sweep(conditionals: Sequence[Conditional], points: Tensor) -> Tensor:

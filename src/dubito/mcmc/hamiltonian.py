@@ -41,6 +41,7 @@ def hmc(
     warmup: int = 300,
     step_size: float = 0.5,
     max_leapfrogs: int = 16,
+    until_mixed: bool = False,
 ) -> Chains:
     """With the step size and the mass tuned during the warm-up. ``log_prob`` must be differentiable by torch.
 
@@ -48,6 +49,7 @@ def hmc(
 
     Args:
         init: (chains, D) starting points, best spread out. Many chains cost hardly more than one.
+        until_mixed: Run up to 31 times as long until the chains agree, and raise ``NotMixedError`` if they never do.
     """
 
     place: Place
@@ -81,4 +83,4 @@ def hmc(
         with borrowed_generators(points.device, seed):
             check_finite(evaluated(log_prob, points), "log_prob")
             place = at(points)
-            return run_chains(move, points, steps, warmup, step_size, _ACCEPTANCE).reported()
+            return run_chains(move, points, steps, warmup, step_size, _ACCEPTANCE, until_mixed)

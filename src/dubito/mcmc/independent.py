@@ -1,5 +1,6 @@
 """Samplers that need no chain, but a proposal that covers the target."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from dubito.core.errors import DubitoError
+from dubito.core.float64 import near_float64
 from dubito.core.seeds import borrowed_generators
 from dubito.mcmc.target import LogProb, evaluated
 
@@ -39,7 +41,9 @@ def importance_sampling(
         samples, log_weights = _proposed(log_prob, proposal, count)
     if not log_weights.isfinite().any():
         raise DubitoError("The target's density is 0 or NaN at every proposal; give a proposal that covers it.")
-    return WeightedSamples(samples, log_weights.softmax(0), float(log_weights.logsumexp(0) - torch.tensor(count).log()))
+    weights = log_weights.softmax(0)
+    weights = weights if weights.device == samples.device else weights.float().to(samples.device)
+    return WeightedSamples(samples, weights, float(log_weights.logsumexp(0)) - math.log(count))
 
 
 @torch.no_grad()
@@ -67,4 +71,5 @@ def _proposed(log_prob: LogProb, proposal: Distribution, count: int) -> tuple[Te
         raise DubitoError(f"count is {count}; give at least 1.")
     drawn = proposal.sample(torch.Size([count]))
     samples, of_proposal = drawn.reshape(count, -1), proposal.log_prob(drawn).reshape(count, -1).sum(1)
-    return samples, (evaluated(log_prob, samples) - of_proposal).double().nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    log_weights = near_float64(evaluated(log_prob, samples) - of_proposal).double()
+    return samples, log_weights.nan_to_num(-torch.inf, torch.inf, -torch.inf)

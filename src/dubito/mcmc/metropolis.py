@@ -22,6 +22,7 @@ def metropolis_hastings(
     warmup: int = 500,
     step_size: float | None = None,
     propose: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
+    until_mixed: bool = False,
 ) -> Chains:
     """A Gaussian random walk whose size and covariance are tuned during the warm-up.
 
@@ -29,6 +30,7 @@ def metropolis_hastings(
         init: (chains, D) starting points, best spread out. Many chains cost hardly more than one.
         step_size: Where the tuning starts. With ``warmup=0`` it is the standard deviation of every step.
         propose: In place of the walk: from points x to new points y, and ln q(x | y) - ln q(y | x) for each.
+        until_mixed: Run up to 31 times as long until the chains agree, and raise ``NotMixedError`` if they never do.
     """
     points = checked_start(init, steps, warmup)
     dimensions = points.shape[1]
@@ -49,4 +51,4 @@ def metropolis_hastings(
         check_finite(current := evaluated(log_prob, points), "log_prob")
         # The best size and rate for a Gaussian target (Gelman, Roberts and Gilks, 1996).
         size, acceptance = step_size or 2.38 / dimensions**0.5, 0.234 + 0.206 / dimensions
-        return run_chains(move, points, steps, warmup, size, acceptance).reported()
+        return run_chains(move, points, steps, warmup, size, acceptance, until_mixed)

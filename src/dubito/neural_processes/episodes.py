@@ -59,7 +59,7 @@ def image_episodes(images: Tensor, batch_size: int = 16, *, points: int = 200, s
         context, count = _sizes(rng, min(points, len(places)))
         picked = images[rng.integers(len(images), size=batch_size)].flatten(2).mT
         pixels = torch.from_numpy(rng.random((batch_size, len(places))).argsort(1)[:, :count])
-        yield Episode(places[pixels], picked.take_along_dim(pixels[..., None], 1), context)
+        yield Episode(places[pixels], picked.take_along_dim(pixels[..., None].to(picked.device), 1), context)
 
 
 def pixel_places(size: Sequence[int]) -> Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
+from dubito.core.float64 import near_float64
 from dubito.core.objects import SURE, ObjectPrediction
 
 _ENUMERATED, _ROUNDS, _DAMPING = 100_000, 200, 0.5
@@ -22,7 +23,7 @@ def cooccurrence(scenes: Iterable[Sequence[int] | Tensor], classes: int, repeats
     """
     together = torch.zeros(classes, classes)
     for scene in scenes:
-        labels = torch.as_tensor(scene, dtype=torch.long)
+        labels = torch.as_tensor(scene, dtype=torch.long, device="cpu")
         together[labels[:, None], labels] = 1
     return together.fill_diagonal_(repeats)
 
@@ -45,7 +46,8 @@ class SceneCRF:
         """(N, C) from one scene's (N, C): exact where its labellings can be listed, else by belief propagation."""
         if probs.ndim != 2 or probs.shape[1] != len(self.pairs):
             raise DubitoError(f"The probabilities have shape {tuple(probs.shape)}; give (objects, {len(self.pairs)}).")
-        unaries, pairs = self.unary_weight * self._unaries(probs), self.pair_weight * self.pairs.to(probs).double()
+        unaries = self.unary_weight * self._unaries(near_float64(probs))
+        pairs = self.pair_weight * self.pairs.to(unaries.device).double()
         solve = enumerated if probs.shape[1] ** len(probs) <= _ENUMERATED else propagated
         return solve(unaries, pairs).to(probs) if len(probs) else probs
 
@@ -61,8 +63,9 @@ class SceneCRF:
         """With both weights learned by pseudo-likelihood, from scenes' (N, C) probabilities and (N,) labels."""
         from scipy.optimize import minimize
 
-        probs, labels = zip(*scenes, strict=True)
-        context = [self.pairs[each].sum(0) - self.pairs[each] for each in labels]
+        probs, labels = zip(*((each.detach().cpu(), truth.cpu()) for each, truth in scenes), strict=True)
+        pairs = self.pairs.cpu()
+        context = [pairs[each].sum(0) - pairs[each] for each in labels]
         features = torch.stack([self._unaries(torch.cat(probs)), torch.cat(context).double()], -1)
 
         def loss(weights: Sequence[float]) -> float:

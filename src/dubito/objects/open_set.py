@@ -15,7 +15,7 @@ import torch
 from dubito.core.boxes import box_iou
 from dubito.core.errors import DubitoError
 from dubito.core.objects import ObjectPrediction
-from dubito.data.images import ImageSource, read_image, to_uint8
+from dubito.data.images import ImageSource, PixelRange, read_image, to_uint8
 from dubito.mcmc import anneal
 from dubito.objects.hierarchy import Hierarchy, build_hierarchy, colour_boundaries
 
@@ -67,6 +67,7 @@ def open_set(
     steps: int = 2000,
     seed: int = 0,
     boundaries: np.ndarray | None = None,
+    pixel_range: PixelRange = None,
 ) -> Partition:
     """The best partition that simulated annealing finds, from the best cut of a boundary hierarchy on.
 
@@ -74,8 +75,9 @@ def open_set(
         prediction: For this image, as from ``predict``. Objects with a confidence above 0.25 take part.
         steps: Of the annealing. With 0 the result is the tree cut.
         boundaries: An (H, W) map of boundary strength, in place of the gradient of colour.
+        pixel_range: The stored values of black and white, as given to ``wrap``.
     """
-    pixels = to_uint8(read_image(image))
+    pixels = to_uint8(read_image(image, pixel_range))
     if prediction.batch_size != 1 or min(pixels.shape[:2]) < 8:
         raise DubitoError(
             "Open-set segmentation takes one image of at least 8x8 pixels, and its prediction, as out[0]."

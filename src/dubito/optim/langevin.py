@@ -64,12 +64,15 @@ class SGLD(torch.optim.Optimizer):
 
     def _planned(self, group: dict[str, Any], number: int) -> Iterable[tuple[Tensor, Tensor, State]]:
         # Seeding by the step lets a run go on from a state dict as if it had never stopped.
-        source = torch.Generator(group["params"][0].device).manual_seed(hash((group["seed"], number, group["steps"])))
+        seed = hash((group["seed"], number, group["steps"]))
+        sources: dict[torch.device, torch.Generator] = {}
         noise_std = math.sqrt(2 * group["lr"] * group["temperature"] / group["observations"])
         for parameter in group["params"]:
             if parameter.grad is not None:
                 gradient = parameter.grad.add(parameter, alpha=group["prior_std"] ** -2 / group["observations"])
-                noise = torch.empty_like(parameter).normal_(0, noise_std, generator=source)
+                if (device := parameter.device) not in sources:  # one group may span several
+                    sources[device] = torch.Generator(device).manual_seed(seed + len(sources))
+                noise = torch.empty_like(parameter).normal_(0, noise_std, generator=sources[device])
                 move, state = self._move(gradient, noise, self.state[parameter], group)
                 yield parameter, parameter + move, state
 
