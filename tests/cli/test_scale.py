@@ -60,7 +60,8 @@ def write_pan(path, frames):
 
 
 def launch(*arguments, **environment):
-    environment = os.environ | {"PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": str(torch.get_num_threads())} | environment
+    paths = os.pathsep.join(map(str, [TESTS, Path(dubito.__file__).parent.parent]))
+    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": str(torch.get_num_threads())} | environment
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=300)
 
 

@@ -1,17 +1,17 @@
 """``dubito evaluate`` as one process among several that may be stopped at any time."""
 
-import hashlib
-import json
 import math
-import shutil
 import time
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from dubito.batch.progress import Progress
 from dubito.core.objects import Objects
 from dubito.core.processes import Processes
 from dubito.data.layouts import Split
@@ -30,7 +30,7 @@ _VALUES_A_STRETCH = 2_000_000
 
 @dataclass(kw_only=True)
 class EvaluateJob:
-    """Each process takes one block of the split, and keeps what it has found in a file of its own in ``folder``.
+    """Each process takes one block of the split, and keeps what it has found in a file of its own.
 
     Attributes:
         origin: JSON values for all that decided how the split was read.
@@ -39,7 +39,7 @@ class EvaluateJob:
     predictor: Predictor
     split: Split
     origin: object
-    folder: Path
+    progress: Progress
     processes: Processes
     seed: int
     smooth: str
@@ -49,7 +49,7 @@ class EvaluateJob:
     def run(self) -> BesidePlain[Any] | None:
         """The first process gets the whole comparison."""
         folder, done = self.processes.from_first(self._begin)
-        self.processes.check_shared(folder)
+        self.processes.check_shared(self.progress.folder)
         own, comparison = folder / f"{self.processes.rank:06d}.pt", self._blank()
         if own.exists():
             comparison.found.merge(read_findings(own))
@@ -75,10 +75,6 @@ class EvaluateJob:
             comparison.found.merge(read_findings(path))
         return comparison
 
-    def forget(self) -> None:
-        """Once the results are written, there is nothing to resume."""
-        shutil.rmtree(self.folder, ignore_errors=True)
-
     def _blank(self) -> BesidePlain[Any]:
         return start_comparison(
             self.predictor, self.seed, next(iter(SplitLoader(self.split.subset([0]), self.predictor.prepare)))
@@ -90,10 +86,9 @@ class EvaluateJob:
         for record in self.split.records:
             # Objects come from files that only their layout knows, so they stand for themselves.
             target = _digest(self.split.target_of(record)) if callable(record.target) else record.target
-            work.append([_stamp(record.source), _stamp(target)])
-        folder = self.folder / hashlib.sha256(json.dumps(work).encode()).hexdigest()
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder, {start for path in folder.glob("*.pt") for start in read_findings(path).starts}
+            work.append([_stamp(record.source), _stamp(target), record.clip, record.time])
+        folder = self.progress.folder_for(work)
+        return folder, {start for path in list(folder.glob("*.pt")) for start in _starts_in(path)}
 
     def _stretches(self) -> Iterator[range]:
         """Runs of examples that depend on no others, and are the same for any number of processes."""
@@ -102,6 +97,15 @@ class EvaluateJob:
             if index - start >= least and not _continues(before, record, self.fps):
                 yield range(start, start := index)
         yield range(start, len(self.split))
+
+
+def _starts_in(path: Path) -> list[int]:
+    """A damaged file is removed, and its work done again."""
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # damage may show as an error of any kind
+        if archive.testzip() is None:  # torch writes checksums, but does not read them
+            return read_findings(path).starts
+    path.unlink()
+    return []
 
 
 def _next_save(began: float) -> float:

@@ -7,7 +7,7 @@ from pathlib import Path
 from dubito.core.errors import DubitoError
 from dubito.data.files import natural_key
 
-_HOPELESS_START = 3
+HOPELESS_START = 3
 
 
 class Failures:
@@ -33,8 +33,8 @@ class Failures:
             self.by_source[source] = str(error) if Path(source).name in str(error) else f"{source}: {error}"
             if str(error) not in self._model_errors[:-1] or self._model_works:
                 self._on_failure(self.by_source[source])
-            if not self._model_works and len(self._model_errors) >= _HOPELESS_START:
-                raise DubitoError(f"Stopped: the model failed on the first {_HOPELESS_START} inputs.") from error
+            if not self._model_works and len(self._model_errors) >= HOPELESS_START:
+                raise DubitoError(f"Stopped: the model failed on the first {HOPELESS_START} inputs.") from error
 
     @contextmanager
     def in_model(self) -> Iterator[None]:

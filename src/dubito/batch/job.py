@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby
-from pathlib import Path
 from typing import TypeVar
 
 from dubito.batch.failures import Failures
@@ -170,10 +169,3 @@ class Job:
 
 def is_lead_in(frame: Frame, entry: Entry) -> bool:
     return frame.index < entry.part * PART_FRAMES
-
-
-def shared_plan(processes: Processes, folder: Path, plan: Callable[[], list[Pending]]) -> list[Pending]:
-    """What the first process finds is left to do, once it has made ``folder`` ready."""
-    pending = processes.from_first(plan)
-    processes.check_shared(folder)
-    return pending

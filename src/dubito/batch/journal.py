@@ -45,10 +45,13 @@ class Entry:
 
 
 class Journal:
-    """Lines of JSON, of which only the places stay in memory. Each process appends to a file of its own."""
+    """Lines of JSON, of which only the places stay in memory. Each process appends to a file of its own.
+
+    A line that cannot be read is as if it had never been written, and ``is_damaged`` tells of it.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.is_damaged = path, False
         self._places: _Places = {}
         self._lock = threading.Lock()
 
@@ -60,16 +63,19 @@ class Journal:
                 offset = 0
                 for line in file:
                     if line.endswith(b"\n"):  # a kill may have cut the last one off
-                        entry = Entry(**json.loads(line))
-                        places.setdefault(entry.name, {})[entry.part] = path, offset
+                        if entry := _parsed(line):
+                            places.setdefault(entry.name, {})[entry.part] = path, offset
+                        self.is_damaged |= entry is None
                     offset += len(line)
         self._places = places
 
     def add(self, entry: Entry, rank: int = 0) -> None:
         path = self.path.with_name(f"{self.path.name}.{rank}") if rank else self.path
-        with self._lock, path.open("ab") as file:
-            self._places.setdefault(entry.name, {})[entry.part] = path, file.tell()
-            file.write(_line(entry))
+        with self._lock:
+            with path.open("ab") as file:
+                offset = file.tell()
+                file.write(_line(entry))
+            self._places.setdefault(entry.name, {})[entry.part] = path, offset
 
     def names(self) -> list[str]:
         return list(self._places)
@@ -96,6 +102,9 @@ class Journal:
     def is_finished(self, name: str) -> bool:
         return any(entry.finished and entry.is_last for entry in self.unbroken(name))
 
+    def count_rows(self, name: str) -> int:
+        return sum(len(entry.rows) for entry in self.unbroken(name))
+
     def rewrite(self, keep: Callable[[str], bool] = lambda name: True) -> None:
         """As one file, in an order that does not depend on how the work was shared or when it was stopped."""
         others, places = [path for path in self._files() if path != self.path], _Places()
@@ -112,6 +121,14 @@ class Journal:
 
     def _files(self) -> list[Path]:
         return sorted(self.path.parent.glob(f"{self.path.name}*"))
+
+
+def _parsed(line: bytes) -> Entry | None:
+    try:
+        entry = Entry(**json.loads(line))
+    except (ValueError, TypeError):
+        return None
+    return entry if isinstance(entry.name, str) and isinstance(entry.part, int) else None
 
 
 def _line(entry: Entry) -> bytes:

@@ -1,7 +1,7 @@
 """Predictions for images, volumes and videos, written to an output folder."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
@@ -13,12 +13,14 @@ from PIL import Image
 
 from dubito.batch.arrays import arrays
 from dubito.batch.detections import listed
-from dubito.batch.job import Job, Pending, is_lead_in, shared_plan
+from dubito.batch.failures import HOPELESS_START
+from dubito.batch.job import Job, Pending, is_lead_in
 from dubito.batch.journal import Entry, Row
-from dubito.batch.results import NIFTI_MAPS, ResultsFolder, map_names, picture_name, users_inputs
+from dubito.batch.results import NIFTI_MAPS, OVERLAY_MARK, ResultsFolder, map_names, picture_name
 from dubito.batch.steady import first_pixels, readable
 from dubito.batch.summary import write_summary
 from dubito.core.background import done_behind
+from dubito.core.errors import DubitoError
 from dubito.core.files import replacing
 from dubito.core.objects import SURE, ObjectPrediction
 from dubito.core.prediction import ClassPrediction, Prediction
@@ -28,35 +30,32 @@ from dubito.predictor.inputs import read_for, run_on
 from dubito.predictor.saving import fingerprint_of
 from dubito.predictor.stream import Stream
 from dubito.report.overlay import Painter, value_range
-from dubito.video.smoothing import smoothing_named
 
 _LEAD_IN = 20  # frames, after which the default smoothing keeps at most 1% of its start, at 30 a second
-
-
-def find_entries(inputs: Sequence[Path], results: ResultsFolder, maps: bool) -> list[Entry]:
-    results.read()
-    inside = any(path.resolve().is_relative_to(results.path.resolve()) for path in inputs)
-    return [Entry.of(item, maps) for item in users_inputs(inputs, exclude=None if inside else results.path)]
+_KEPT = "The earlier results are as they were."
 
 
 @dataclass(kw_only=True)
 class PredictJob(Job):
+    """``model_files`` are read, and so must not be written."""
+
     results: ResultsFolder
     model_name: str
+    model_files: Iterable[Path] = ()
     smooth: str = "flow"
 
     def run(self, entries: Sequence[Entry], overwrite: bool = False) -> None:
-        smoothing_named(self.smooth)
-        pending = shared_plan(self.processes, self.results.path, partial(self._begin, entries, overwrite))
+        pending = self.processes.from_first(partial(self._begin, entries, overwrite))
+        self.processes.check_shared(self.results.path)
         self.results.state = self.processes.from_first(lambda: self.results.state)
         try:
             self.work_through(pending, entries)
-        except BaseException:
-            if self.processes.count == 1:  # other processes may still be writing
-                self._finish()
+        except BaseException as error:
+            if self.processes.count == 1 and not isinstance(error, OSError):  # no other is writing, and we still can
+                self._finish(pending)
             raise
         if self.processes.is_first:
-            self._finish()
+            self._finish(pending)
             self.results.end()
 
     @property
@@ -74,7 +73,7 @@ class PredictJob(Job):
         if entry.has_maps:
             self._write_maps(entry, arrays(prediction, size_of(pixels)))
         with replacing(self.results.path / picture_name(entry)) as path:
-            Image.fromarray(picture).save(path, "JPEG", quality=90)
+            Image.fromarray(picture).save(path, "JPEG", quality=90, comment=OVERLAY_MARK)
         entry.rows.append({"frame": 0, **self._row(prediction, pixels)})
 
     def do_part(self, entry: Entry, frames: Iterator[Frame], video: VideoReader) -> None:
@@ -86,6 +85,7 @@ class PredictJob(Job):
             entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction, frame.image)})
 
         self.record(entry)
+        self.results.part_path(entry).unlink(missing_ok=True)
         size = size_of(first_pixels(self.predictor, entry))
         with (
             replacing(self.results.part_path(entry), keep_if=lambda: bool(entry.rows)) as path,
@@ -129,16 +129,53 @@ class PredictJob(Job):
 
     def _begin(self, entries: Sequence[Entry], overwrite: bool) -> list[Pending]:
         settings = fingerprint_of(self.predictor) | {"seed": self.seed, "smooth": self.smooth}
+        self.results.check(entries, settings, overwrite, self.model_files)
+        if overwrite and self.results.has_results():
+            self._rehearse(entries, must_read=not self.results.holds_for(settings))
         pending = self.results.begin(entries, settings, overwrite)
         if self.predictor.task.name == "regression" and "value_range" not in self.results.state:
             for pixels in islice(readable(self.predictor, entries), 1):
                 self.results.remember(value_range=value_range(run_on(self.predictor, pixels, self.request(pixels))))
         return pending
 
-    def _finish(self) -> None:
+    def _rehearse(self, entries: Sequence[Entry], must_read: bool) -> None:
+        """Earlier results go only once the model and its options have worked, on an image and on a video."""
+        unread, has_worked = list[DubitoError](), False
+        for is_video in (False, True):
+            failed = list[DubitoError]()
+            for entry in (each for each in entries if each.is_video == is_video and len(failed) < HOPELESS_START):
+                errors = unread
+                try:
+                    start = self._start_of(entry)
+                    errors = failed
+                    self._try(start)
+                except DubitoError as error:
+                    errors.append(error)
+                else:
+                    failed, has_worked = [], True
+                    break
+            if failed:
+                raise DubitoError(f"{failed[0]} {_KEPT}") from failed[0]
+        if must_read and not has_worked:
+            raise DubitoError(f"{unread[0]} {_KEPT}") from unread[0]
+
+    def _start_of(self, entry: Entry) -> Pixels | list[Frame]:
+        if not self.is_streamed(entry):
+            return first_pixels(self.predictor, entry)
+        with VideoReader(entry.source) as video:
+            return list(islice(video, 2))  # the second is the first to be smoothed
+
+    def _try(self, start: Pixels | list[Frame]) -> None:
+        if isinstance(start, list):
+            deque(self._predictions(iter(start)), maxlen=0)
+        elif isinstance(found := run_on(self.predictor, start, self.request(start)), ObjectPrediction):
+            listed(found, self.predictor)
+
+    def _finish(self, pending: Sequence[Pending]) -> None:
         for name in self.journal.names():
             self.results.join_parts(name)
-        self.journal.rewrite()
+        failed = (each.entry.name for each in pending if each.entry.source in self.failures.by_source)
+        self.results.drop([name for name in failed if not self.journal.count_rows(name)])
         stopped = (self.journal.first(name) for name in self.journal.names() if not self.journal.is_finished(name))
         notices = self.failures.messages + [
             f"{each.source} is unfinished; run predict on it again."

@@ -3,9 +3,8 @@
 import base64
 import hashlib
 import io
-import json
-import shutil
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, groupby, islice
@@ -18,18 +17,20 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from dubito.batch.job import Job, Pending, shared_plan
-from dubito.batch.journal import Entry, Journal, Row
+from dubito.batch.job import Job, Pending
+from dubito.batch.journal import Entry, Row
+from dubito.batch.progress import Progress
 from dubito.batch.selection import choose
 from dubito.calibration.novelty import narrowed
 from dubito.core.errors import DubitoError
-from dubito.core.files import replacing, resume_folder
+from dubito.core.files import folded, identity, replacing
 from dubito.data.files import Input, suffix_of
 from dubito.data.images import to_uint8
 from dubito.data.video import Frame, VideoReader
 from dubito.data.volumes import Pixels, Volume
 from dubito.predictor.fitting import feature_taps
 from dubito.predictor.inputs import read_for, tensors_for
+from dubito.predictor.predictor import Predictor
 from dubito.predictor.request import Request
 from dubito.predictor.saving import fingerprint_of
 from dubito.runners.taps import Capture, Tap
@@ -48,8 +49,9 @@ class Item:
     digest: str
 
 
-def journal_beside(out: Path) -> Journal:
-    return Journal(resume_folder(out) / "scores.jsonl")
+def scores_journal(progress: Progress, predictor: Predictor, *settings: object) -> Path:
+    """``settings`` are JSON values for all else that decides the scores."""
+    return progress.folder_for([fingerprint_of(predictor), *settings]) / "scores.jsonl"
 
 
 @dataclass(kw_only=True)
@@ -71,7 +73,9 @@ class RankJob(Job):
         if not new:
             raise DubitoError("Every input is among the labelled ones; give some that are not.")
         entries = [entry for _, entry in (new | done).values()]
-        self.work_through(shared_plan(self.processes, self._folder, partial(self._begin, entries)), entries)
+        pending = self.processes.from_first(partial(self._begin, entries))
+        self.processes.check_shared(self.journal.path.parent)
+        self.work_through(pending, entries)
         if not self.processes.is_first:
             return []
         items, embeddings = list[Item](), bytearray()
@@ -88,10 +92,6 @@ class RankJob(Job):
             torch.tensor(each) for each in zip(*((i.score, i.digest in digests) for i in items), strict=True)
         )
         return [items[index] for index in choose(scores, spaces.tensor_split([_FEATURE_WIDTH], 1), is_labelled, top)]
-
-    def forget(self) -> None:
-        """Once the choice is written, there is nothing to resume."""
-        shutil.rmtree(self._folder)
 
     def do_image(self, entry: Entry) -> None:
         entry.rows.append({"frame": 0, "time": None, **self._row(read_for(self.predictor, entry.source))})
@@ -115,20 +115,10 @@ class RankJob(Job):
             "novelty": self.predictor.novelty,
         }
 
-    @property
-    def _folder(self) -> Path:
-        return self.journal.path.parent
-
     def _begin(self, entries: Sequence[Entry]) -> list[Pending]:
-        settings = json.dumps([fingerprint_of(self.predictor), self.seed, self.by, self.every])
-        path, stamps = self._folder / "settings.json", {entry.name: entry.stamp for entry in entries}
+        stamps = {entry.name: entry.stamp for entry in entries}
         self.journal.read()
-        holds = path.exists() and path.read_text() == settings
-        self.journal.rewrite(
-            lambda name: holds and all(e.stamp == stamps.get(name) for e in self.journal.entries(name))
-        )
-        with replacing(path) as written:
-            written.write_text(settings)
+        self.journal.rewrite(lambda name: all(each.stamp == stamps.get(name) for each in self.journal.entries(name)))
         return [
             Pending(entry, frozenset(part.part for part in self.journal.entries(entry.name) if part.finished))
             for entry in entries
@@ -150,20 +140,24 @@ class RankJob(Job):
         return {"score": score, "digest": digest, "embedding": base64.b64encode(embedding.numpy().data).decode()}
 
 
-def write_frames(items: Sequence[Item], folder: Path, overwrite: bool) -> None:
-    """Copies of the chosen images, and the chosen frames as PNG, without loss. A name that is taken gets a number."""
-    written = set[Path]()
+def write_frames(items: Sequence[Item], folder: Path, overwrite: bool, inputs: Collection[object]) -> None:
+    """Copies of the chosen images, and the chosen frames as PNG, without loss. A name that is taken gets a number.
+
+    Not even ``overwrite`` frees the name of one of the ``inputs``, which are given by their ``identity``.
+    """
+    written = set[str]()
     for item, content in _contents(items):
         ending = f"_{item.frame:06d}.png" if item.origin.is_video else suffix_of(item.origin.path)
-        paths = (folder / f"{item.origin.name}{f'~{number}' * (number > 1)}{ending}" for number in count(1))
-        path = next(
-            each
-            for each in paths
-            if each not in written and (overwrite or not each.exists() or each.read_bytes() == content)
-        )
-        written.add(path)
-        with replacing(path) as hidden:
-            hidden.write_bytes(content)
+        names = (f"{item.origin.name}{f'~{number}' * (number > 1)}{ending}" for number in count(1))
+        for name in (name for name in names if folded(name) not in written):
+            path = folder / name
+            if path.is_file() and path.read_bytes() == content:
+                break
+            if not os.path.lexists(path) or (overwrite and path.is_file() and identity(path) not in inputs):
+                with replacing(path) as hidden:
+                    hidden.write_bytes(content)
+                break
+        written.add(folded(name))
 
 
 def _contents(items: Sequence[Item]) -> Iterator[tuple[Item, bytes]]:
@@ -187,7 +181,7 @@ def _features(tapped: Sequence[Tensor]) -> Tensor:
     """What the model sees, and roughly where."""
     grids = [
         F.adaptive_avg_pool2d(each, _FEATURE_GRID) if each.ndim == 4 else each.reshape(*each.shape[:2], -1).mean(2)
-        for each in tapped
+        for each in (each.cpu() if each.is_mps else each for each in tapped)  # Apple's pools only by whole factors
     ]
     joined = narrowed(torch.cat([F.normalize(grid.flatten(), dim=0) for grid in grids]), _FEATURE_WIDTH)
     return F.pad(joined, (0, _FEATURE_WIDTH - len(joined))).cpu()

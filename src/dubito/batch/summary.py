@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 
+import av
 import numpy as np
 
 from dubito.batch.detections import write_detections
-from dubito.batch.journal import Entry, Row
+from dubito.batch.journal import Entry, Journal, Row
 from dubito.batch.results import REPORT, SUMMARY, ResultsFolder, picture_name
+from dubito.core.errors import DubitoError
 from dubito.data.files import natural_key
 from dubito.data.images import read_image
 from dubito.data.video_parts import frames_at
@@ -30,7 +32,7 @@ class _Card:
 
 
 def write_summary(results: ResultsFolder, description: str, failures: Sequence[str]) -> None:
-    names, count, cards = sorted(results.journal.names(), key=natural_key), 0, list[_Card]()
+    names, count, cards = sorted(_one_for_each_file(results.journal), key=natural_key), 0, list[_Card]()
 
     def entries() -> Iterator[Entry]:
         return (entry for name in names for entry in results.journal.unbroken(name) if entry.rows)
@@ -45,6 +47,7 @@ def write_summary(results: ResultsFolder, description: str, failures: Sequence[s
             yield from ({"source": entry.source, **row} for row in entry.rows)
 
     if (first := next(entries(), None)) is None:
+        results.remove_tables()
         return
     extras = [name for name in first.rows[0] if name not in ("frame", "time", "detections", "mistakes", *_MEASURES)]
     write_csv(results.path / SUMMARY, ["source", "frame", *_MEASURES, "time", *extras], rows())
@@ -71,6 +74,15 @@ def write_summary(results: ResultsFolder, description: str, failures: Sequence[s
             for card in shown
         ],
     )
+
+
+def _one_for_each_file(journal: Journal) -> Iterable[str]:
+    """A file that was given again by way of another folder has results under two names. The latest count."""
+    best: dict[str, tuple[object, ...]] = {}
+    for entry in filter(None, map(journal.first, journal.names())):
+        file, *_, time = entry.stamp or (entry.name, 0)
+        best[file] = max(best.get(file, ()), (entry.finished, time, entry.name))
+    return (str(each[-1]) for each in best.values())
 
 
 def _apart(cards: Iterable[_Card]) -> list[_Card]:
@@ -101,5 +113,10 @@ def _pictures(results: ResultsFolder, shown: Sequence[_Card]) -> Iterator[tuple[
     for name, group in groupby(in_order, lambda card: card.entry.name):
         cards = list(group)
         path, is_video = results.path / picture_name(cards[0].entry), cards[0].entry.is_video
-        pictures = frames_at(path, [card.row["time"] for card in cards]) if is_video else [read_image(path)]
+        try:
+            pictures = list(frames_at(path, [card.row["time"] for card in cards])) if is_video else [read_image(path)]
+        except (av.FFmpegError, RuntimeError, IndexError, DubitoError) as error:
+            raise DubitoError(
+                f"The result {path} is damaged; delete it, and run predict on its input again."
+            ) from error
         yield from zip(((name, card.row["frame"]) for card in cards), pictures, strict=True)

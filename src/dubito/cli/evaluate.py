@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,8 +11,9 @@ import typer
 from dubito.cli.console import progress_bar
 from dubito.cli.labelled import DepthScale, SplitName, open_for
 from dubito.cli.options import Data, Model, ModelOptions, Overwrite, Seed, Smooth, keep_earlier, with_model_options
-from dubito.core.errors import DubitoError
-from dubito.core.files import replacing, resume_folder
+from dubito.cli.sources import refuse_replacing_data
+from dubito.core.errors import DubitoError, needs
+from dubito.core.files import check_writable, refuse_replacing, replacing, same_file
 
 
 @with_model_options
@@ -31,37 +33,52 @@ def evaluate(
     overwrite: Overwrite = False,
 ) -> None:
     """Judge a model's uncertainty on labelled data, beside the plain model."""
-    report = report or (json_file.with_suffix(".html") if json_file else Path("evaluation.html"))
-    if report == json_file or report.is_dir() or (json_file and json_file.is_dir()):
-        raise DubitoError("--json and --report must be two different files, such as metrics.json and report.html.")
-    from dubito.batch.evaluate import EvaluateJob
-    from dubito.core.processes import joined_processes
-
-    predictor = options.load(model)
-    examples = open_for(predictor, data, split, depth_scale)
-    with joined_processes() as processes, progress_bar("Evaluating") as advance:
-        job = EvaluateJob(
-            predictor=predictor,
-            split=examples,
-            origin=[depth_scale, examples.class_names, examples.palette],
-            folder=resume_folder(report),
-            processes=processes,
-            seed=seed,
-            smooth=smooth,
-            fps=fps,
-            on_progress=advance,
-        )
-        comparison = job.run()
-    if comparison is None:
-        return
-    metrics = _as_json(comparison.result())
-    for path in filter(None, (json_file, report)):
-        keep_earlier(path, overwrite)
     if json_file:
-        with replacing(json_file) as partial:
-            partial.write_text(json.dumps(metrics, indent=1) + "\n")
-    comparison.write(report, f"{model} on {data} {split or ''}, smoothing {smooth}: {predictor.describe()}")
-    job.forget()
+        check_writable(json_file, "file")
+    report = report or (json_file.with_suffix(".html") if json_file else Path("evaluation.html"))
+    check_writable(report, "file")
+    if json_file and same_file(json_file, report):
+        raise DubitoError("--json and --report must be two different files, such as metrics.json and report.html.")
+    if fps is not None and not 0 < fps < math.inf:
+        raise DubitoError(f"--fps is {fps}; give the number of frames a second.")
+    from dubito.batch.evaluate import EvaluateJob
+    from dubito.batch.progress import progress_towards
+    from dubito.core.processes import joined_processes
+    from dubito.video.smoothing import smoothing_named
+
+    smoothing_named(smooth)
+    outputs = [json_file, report] if json_file else [report]
+    with joined_processes() as processes, ExitStack() as stack:
+        *_, progress = [stack.enter_context(progress_towards(each, processes)) for each in outputs]
+        predictor = options.load(model)
+        refuse_replacing(outputs, options.files_of(model))
+        if not predictor.task.has_likelihood:
+            with needs("pycocotools", "Mean average precision"):
+                import pycocotools  # noqa: F401, needed only at the end
+        examples = open_for(predictor, data, split, depth_scale)
+        refuse_replacing_data(outputs, data, examples)
+        with progress_bar("Evaluating") as advance:
+            comparison = EvaluateJob(
+                predictor=predictor,
+                split=examples,
+                origin=[depth_scale, examples.class_names, examples.palette, examples.class_mapping],
+                progress=progress,
+                processes=processes,
+                seed=seed,
+                smooth=smooth,
+                fps=fps,
+                on_progress=advance,
+            ).run()
+        if comparison is None:
+            return
+        metrics = _as_json(comparison.result())
+        for path in outputs:
+            keep_earlier(path, overwrite)
+        if json_file:
+            with replacing(json_file) as partial:
+                partial.write_text(json.dumps(metrics, indent=1) + "\n")
+        comparison.write(report, f"{model} on {data} {split or ''}, smoothing {smooth}: {predictor.describe()}")
+        progress.forget()
     print(*comparison.verdict(), sep="\n  ")
     print(f"Open {report}")
 

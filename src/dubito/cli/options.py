@@ -3,7 +3,7 @@
 import gc
 import inspect
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import wraps
 from itertools import count
@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from dubito.cli.sources import model_files
 from dubito.core.errors import DubitoError
-from dubito.core.files import check_writable
+from dubito.core.files import check_writable, replacing
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
@@ -25,7 +26,7 @@ METHOD_NAMES = "dropout, none, or for dubito fit: auto, laplace, concrete, bbb, 
 
 Model = Annotated[str, typer.Option(help=f"One of {MODEL_NAMES}.")]
 Inputs = Annotated[list[Path], typer.Argument(help="Images, videos, or folders of them.", metavar="INPUT...")]
-Data = Annotated[Path, typer.Option(help="The folder of a labelled data set; its layout is recognised.")]
+Data = Annotated[Path, typer.Option(help="A labelled data set's folder, or its data.yaml; its layout is recognised.")]
 Seed = Annotated[int, typer.Option(help="Fixes the noise.")]
 Smooth = Annotated[str, typer.Option(help="Smoothing over the frames of a video: flow, rta, ta, ema or none.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
@@ -73,6 +74,11 @@ class ModelOptions:
     outputs: Annotated[str | None, typer.Option(help="logits, probs or logits_log_var; mean or mean_log_var.")] = None
     output_key: Annotated[str | None, typer.Option(help="Which of the model's outputs to use.")] = None
     ignore_index: IgnoreIndex = None
+    min_score: Annotated[float | None, typer.Option(help="Weaker detections are dropped.  [default: 0.05]")] = None
+    classes: Annotated[
+        int | None,
+        typer.Option(min=1, help="For a detector that gives labels: one above the highest."),
+    ] = None
     label_numbering: Annotated[
         str | None,
         typer.Option(help="usual, natural (timm's order of class folders) or reduced (0 is void, 1 the first class)."),
@@ -91,6 +97,10 @@ class ModelOptions:
         predictor = load(name, **given | more)
         finish_starting()
         return predictor
+
+    def files_of(self, name: str | Sequence[str]) -> Iterator[Path]:
+        """What ``load`` has read."""
+        return model_files([name] if isinstance(name, str) else name, self.weights)
 
 
 def finish_starting() -> None:
@@ -137,7 +147,8 @@ def keep_earlier(path: Path, overwrite: bool) -> None:
     """Unless ``overwrite``, a file that is at ``path`` already is kept under a numbered name."""
     if path.is_file() and not overwrite:
         kept = next(each for number in count(1) if not (each := path.with_suffix(f".{number}{path.suffix}")).exists())
-        shutil.copy2(path, kept)
+        with replacing(kept) as partial:
+            shutil.copy2(path, partial)
         print(f"The earlier {path} is kept as {kept}.")
 
 

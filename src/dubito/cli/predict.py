@@ -1,13 +1,18 @@
 """``dubito predict``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dubito.cli.console import complain, progress_bar
 from dubito.cli.options import Inputs, Model, ModelOptions, Overwrite, Seed, Smooth, with_model_options
 from dubito.core.errors import DubitoError
+from dubito.core.files import check_writable
+
+if TYPE_CHECKING:
+    from dubito.batch.journal import Entry
+    from dubito.batch.predict import PredictJob
 
 
 def run_predict(
@@ -25,17 +30,21 @@ def run_predict(
     """Make uncertainty maps and a report for images, volumes and videos."""
     if missing := [path for path in inputs if not path.exists()]:
         raise DubitoError(f"{missing[0]} does not exist; check the path.")
+    check_writable(out, "folder")
+    from dubito.batch.entries import find_entries
     from dubito.batch.failures import Failures
-    from dubito.batch.predict import PredictJob, find_entries
+    from dubito.batch.predict import PredictJob
     from dubito.batch.results import REPORT, ResultsFolder
     from dubito.core.processes import joined_processes
+    from dubito.video.smoothing import smoothing_named
 
+    smoothing_named(smooth)
     results, failures = ResultsFolder(out), Failures(complain)
-    with joined_processes() as processes:
+    with joined_processes() as processes, processes.locking(out):
         entries = processes.from_first(lambda: find_entries(inputs, results, maps))
         predictor = options.load(model)
         with progress_bar("Predicting") as advance:
-            PredictJob(
+            job = PredictJob(
                 predictor=predictor,
                 journal=results.journal,
                 failures=failures,
@@ -44,14 +53,23 @@ def run_predict(
                 on_progress=advance,
                 results=results,
                 model_name=model,
+                model_files=options.files_of(model),
                 smooth=smooth,
-            ).run(entries, overwrite)
+            )
+            job.run(entries, overwrite)
     if not processes.is_first:
         return
     if (out / REPORT).exists():
-        print(f"Finished {len(entries) - len(failures.messages):,} of {len(entries):,}. Open {out / REPORT}")
+        print(f"{_tally(job, entries)}. Open {out / REPORT}")
     if failures.messages:
         raise typer.Exit(1)
+
+
+def _tally(job: "PredictJob", entries: list["Entry"]) -> str:
+    failed = [each for each in entries if each.source in job.failures.by_source]
+    kept = list(filter(None, (job.journal.count_rows(each.name) for each in failed)))
+    partly = f", and {sum(kept):,} frames of {len(kept):,} unfinished video{'s' * (len(kept) > 1)}" if kept else ""
+    return f"Finished {len(entries) - len(failed):,} of {len(entries):,}{partly}"
 
 
 predict = with_model_options(run_predict)

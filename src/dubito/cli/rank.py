@@ -1,9 +1,10 @@
 """``dubito rank``."""
 
 import sys
-from itertools import pairwise
+from contextlib import ExitStack
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,6 +19,11 @@ from dubito.cli.options import (
     with_model_options,
 )
 from dubito.core.errors import DubitoError
+from dubito.core.files import check_writable, identity, refuse_replacing, same_file
+from dubito.data.files import files_below
+
+if TYPE_CHECKING:
+    from dubito.batch.rank import Item
 
 
 @with_model_options
@@ -42,46 +48,64 @@ def rank(
     overwrite: Overwrite = False,
 ) -> None:
     """Choose the images or frames most worth labelling: uncertain, and unlike one another."""
+    labelled = labelled or []
+    _check_places(out, frames)
+    _check_labelled(labelled)
     from dubito.batch.failures import Failures
-    from dubito.batch.rank import RankJob, journal_beside, write_frames
+    from dubito.batch.journal import Journal
+    from dubito.batch.progress import progress_towards
+    from dubito.batch.rank import RankJob, scores_journal, write_frames
     from dubito.batch.results import users_inputs
     from dubito.core.processes import joined_processes
-    from dubito.report.table import write_csv
 
-    if out.is_dir():
-        raise DubitoError(f"{out} is a folder; give a file such as to-label.csv for --out.")
-    if frames and frames.is_file():
-        raise DubitoError(f"{frames} is a file; give a folder for --frames.")
-    _check_labelled(labelled or [])
     candidates, done = users_inputs(inputs, exclude=frames), users_inputs(labelled) if labelled else []
-    predictor, failures = options.load(model), Failures(complain)
-    with joined_processes() as processes, progress_bar("Scoring") as advance:
-        job = RankJob(
-            predictor=predictor,
-            journal=journal_beside(out),
-            failures=failures,
-            processes=processes,
-            seed=seed,
-            every=every,
-            on_progress=advance,
-            by=by,
-        )
-        chosen = job.run(candidates, done, top)
-    if not processes.is_first:
-        return
-    if chosen or not failures.messages:
-        keep_earlier(out, overwrite)
-        rows = (
-            {"source": str(each.origin.path), "frame": each.frame, "score": each.score, "time": each.time}
-            for each in chosen
-        )
-        write_csv(out, ["source", "frame", "score", "time"], rows)
-        print(f"Chose {len(chosen):,}. See {out}")
-    if frames:
-        write_frames(chosen, frames, overwrite)
-    job.forget()
+    with joined_processes() as processes, progress_towards(out, processes) as progress, ExitStack() as stack:
+        if frames:
+            stack.enter_context(processes.locking(frames))
+        predictor, failures = options.load(model), Failures(complain)
+        refuse_replacing([out], chain((each.path for each in candidates + done), options.files_of(model)))
+        journal = processes.from_first(lambda: scores_journal(progress, predictor, seed, by, every))
+        with progress_bar("Scoring") as advance:
+            chosen = RankJob(
+                predictor=predictor,
+                journal=Journal(journal),
+                failures=failures,
+                processes=processes,
+                seed=seed,
+                every=every,
+                on_progress=advance,
+                by=by,
+            ).run(candidates, done, top)
+        if not processes.is_first:
+            return
+        if chosen or not failures.messages:
+            _write_choice(chosen, out, overwrite)
+            if frames:
+                given = (files_below(each) if each.is_dir() else [each] for each in inputs + labelled if overwrite)
+                write_frames(chosen, frames, overwrite, set(map(identity, chain(*given))))
+            progress.forget()
     if failures.messages:
         raise typer.Exit(1)
+
+
+def _write_choice(chosen: list["Item"], out: Path, overwrite: bool) -> None:
+    from dubito.report.table import write_csv
+
+    keep_earlier(out, overwrite)
+    rows = (
+        {"source": str(each.origin.path), "frame": each.frame, "score": each.score, "time": each.time}
+        for each in chosen
+    )
+    write_csv(out, ["source", "frame", "score", "time"], rows)
+    print(f"Chose {len(chosen):,}. See {out}")
+
+
+def _check_places(out: Path, frames: Path | None) -> None:
+    check_writable(out, "file")
+    if frames:
+        check_writable(frames, "folder")
+        if any(same_file(out, each) for each in (frames, *frames.parents)):
+            raise DubitoError(f"{out} cannot be both the table and a folder for the frames; give --out another name.")
 
 
 def _check_labelled(labelled: list[Path]) -> None:

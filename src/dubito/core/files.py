@@ -26,6 +26,7 @@ def replacing(path: Path, keep_if: Callable[[], bool] = lambda: False) -> Iterat
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _hidden(path, "partial")
+    partial.unlink(missing_ok=True)  # a kill may have left one
     try:
         try:
             yield partial
@@ -106,6 +107,12 @@ def same_file(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> bool:
     return first == second and (first is not None or folded(a) == folded(b))
 
 
+def is_within(path: Path, folder: Path) -> bool:
+    """Whether ``path`` is ``folder``, which exists, or lies below it, under any of their names."""
+    real, wanted = Path(os.path.realpath(path)), identity(folder)
+    return wanted is not None and any(identity(each) == wanted for each in (real, *real.parents))
+
+
 def refuse_replacing(outputs: Iterable[Path], inputs: Iterable[str | os.PathLike[str]]) -> None:
     """An output never takes the place of an input. ``inputs`` is gone through only if some output exists."""
     taken = {identity(os.path.realpath(each) if ".." in each.parts else each) for each in outputs} - {None}
@@ -121,11 +128,12 @@ def locked(folder: Path, name: Path | None = None) -> Iterator[None]:
     """
     from filelock import FileLock, Timeout
 
-    folder, name = Path(os.path.realpath(folder)), name or folder
+    real, name = Path(os.path.realpath(folder)), name or folder
     with ExitStack() as stack:
-        for each in reversed(_missing(folder)):
+        for each in reversed(_missing(real)):
             stack.callback(_remove_quietly, each.rmdir)
-        folder.mkdir(parents=True, exist_ok=True)
+        for each in (real, folder):  # as it was given too, or new/../folder would seem to hold nothing
+            each.mkdir(parents=True, exist_ok=True)
         try:
             stack.enter_context(FileLock(folder / LOCK, timeout=0))
         except Timeout:

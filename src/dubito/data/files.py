@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from dubito.core.errors import DubitoError
-from dubito.core.files import folded
+from dubito.core.files import folded, identity, is_within
 
 NIFTI_SUFFIXES = {".nii", ".nii.gz"}
 IMAGE_SUFFIXES = frozenset(
@@ -52,18 +52,17 @@ def natural_key(name: str | os.PathLike[str]) -> tuple[list[str | int], str]:
 def find_inputs(paths: Sequence[Path], *, exclude: Path | None = None) -> list[Input]:
     """Every image and video among `paths` and below them, once each, leaving out the folder `exclude`."""
     found: dict[str, tuple[Path, _Name]] = {}
-    excluded = {exclude.resolve()} if exclude is not None else set()
     for given in map(Path, paths):
         if not given.exists():
             raise DubitoError(f"{given} does not exist. Check the path.")
         resolved = given.resolve()
-        if any(map(resolved.is_relative_to, excluded)):
+        if exclude is not None and is_within(given, exclude):
             continue
         above = Path(os.path.normpath(given.absolute())).parts[1:]
         if not given.is_dir():
             found.setdefault(str(resolved), (given, _Name(above, 1, suffix_of(given))))
             continue
-        for below, real in _walk(given, IMAGE_SUFFIXES | VIDEO_SUFFIXES, excluded):
+        for below, real in _walk(given, IMAGE_SUFFIXES | VIDEO_SUFFIXES, exclude):
             path = given.joinpath(*below)
             found.setdefault(real, (path, _Name(above + below, len(below), suffix_of(below[-1]))))
     if not found:
@@ -84,6 +83,11 @@ def iter_images(folder: Path) -> Iterator[Path]:
     return (folder.joinpath(*below) for below, _ in _walk(folder, IMAGE_SUFFIXES))
 
 
+def files_below(folder: Path) -> Iterator[Path]:
+    """Those of any kind."""
+    return (folder.joinpath(*below) for below, _ in _walk(folder, None))
+
+
 def subfolders(folder: Path) -> dict[str, Path]:
     """The folders directly inside one, by name, in natural order."""
     names = [entry.name for entry in _visible_entries(folder) if entry.is_dir()]
@@ -99,21 +103,21 @@ def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _walk(
-    top: Path, suffixes: Collection[str], excluded: Collection[Path] = ()
+    top: Path, suffixes: Collection[str] | None, exclude: Path | None = None
 ) -> Iterator[tuple[tuple[str, ...], str]]:
     """Each file's path parts below `top`, and its real path. Links are followed, but not in circles."""
-    closed = set(excluded)
+    closed = {identity(exclude)} if exclude is not None else set()
 
     def visit(folder: Path, below: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
-        closed.add(folder)
+        closed.add(own := identity(folder))
         for entry in sorted(_visible_entries(folder), key=lambda entry: natural_key(entry.name)):
             real = os.path.realpath(entry) if entry.is_symlink() else entry.path
             if entry.is_dir():
-                if Path(real) not in closed:
+                if identity(real) not in closed:
                     yield from visit(Path(real), (*below, entry.name))
-            elif suffix_of(entry.name).lower() in suffixes:
+            elif suffixes is None or suffix_of(entry.name).lower() in suffixes:
                 yield (*below, entry.name), real
-        closed.remove(folder)
+        closed.discard(own)
 
     return visit(top.resolve(), ())
 

@@ -1,0 +1,35 @@
+"""What a ``predict`` run is to do, and under which names."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from dubito.batch.journal import Entry, Journal
+from dubito.batch.results import ResultsFolder, users_inputs
+from dubito.core.files import folded, is_within, same_file
+
+
+def find_entries(inputs: Sequence[Path], results: ResultsFolder, maps: bool) -> list[Entry]:
+    results.read()
+    inside = any(is_within(path, results.path) for path in inputs)
+    entries = [Entry.of(item, maps) for item in users_inputs(inputs, exclude=None if inside else results.path)]
+    return _apart_from(results.journal, entries)
+
+
+def _apart_from(journal: Journal, entries: list[Entry]) -> list[Entry]:
+    """A name that differs from another file's earlier result only in case or in its accents' form gets a number."""
+    known = {folded(name): name for name in journal.names()}
+    taken = {folded(entry.name) for entry in entries}
+
+    def named(entry: Entry) -> Entry:
+        if known.get(folded(entry.name), entry.name) == entry.name or journal.first(entry.name):
+            return entry
+        numbered = (name for number in count(2) if folded(name := f"{entry.name}~{number}") not in taken)
+        name = entry.name
+        while (other := journal.first(known.get(folded(name), name))) and not same_file(other.stamp[0], entry.source):
+            name = next(numbered)
+        taken.add(folded(name))
+        return replace(entry, name=other.name if other else name)
+
+    return list(map(named, entries))
