@@ -2,6 +2,7 @@ import copy
 import json
 
 import nets
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -12,6 +13,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import dubito
+from dubito.adapters.base import Hints
+from dubito.data.preprocess import Preprocess
+from dubito.exporting.check import check_opening, check_outputs, session_of
+from dubito.exporting.intake import intake_of
+from dubito.exporting.resizing import SCALED, opening
 
 CLASSES = ["probs", "labels", "total", "aleatoric", "epistemic"]
 
@@ -105,7 +111,83 @@ def test_the_command_with_preprocessing(run, tiny, path):  # noqa: F811
     assert "give a size" in run(f"export {tiny}", status=1)
     path.write_text("earlier")
     assert "is kept as" in run(f"export {tiny} --size 20x24 --preprocess --class-names a,b,c,d")
-    pixels = (nets.images(1).sigmoid() * 255).byte().permute(0, 2, 3, 1).contiguous()
-    predictor = dubito.wrap(nets.segmenter(), "segmentation", samples=4)
+    pixels = photos(1, 40, 48)
+    predictor = dubito.wrap(nets.segmenter(), "segmentation", samples=4, size=(20, 24))
     assert_matches(outputs_of(path, pixels), predictor.predict(pixels[0].numpy()))
     assert json.loads(onnx.load(path).metadata_props[-1].value) == list("abcd")
+
+
+def test_the_place_is_checked_first_and_no_input_is_replaced(run, tiny, tmp_path):  # noqa: F811
+    before = {each: each.read_bytes() for each in tmp_path.iterdir()}
+    for name in ("net.pt", "net.py"):
+        assert "would replace the input" in run(f"export {tiny} --size 8 --overwrite --out {name}", status=1)
+        with pytest.raises(dubito.DubitoError, match="weights or code"):
+            dubito.export(dubito.wrap(nets.segmenter(), "segmentation"), name, size=(8, 8), overwrite=True)
+    assert "is a file" in run("export --model missing --out net.pt/model.onnx", status=1)
+    assert {each: each.read_bytes() for each in before} == before
+
+
+def photos(count, height, width):
+    return torch.from_numpy(np.random.default_rng(0).integers(256, size=(count, height, width, 3), dtype=np.uint8))
+
+
+def test_bytes_of_any_size_give_what_predict_gives(path, quick_fits):
+    data = [(nets.images(8, 20, 24), nets.images(8, 20, 24).argmax(1))]
+    predictor = dubito.wrap(nets.segmenter(), "segmentation", samples=2, size=(20, 24)).fit(data)
+    dubito.export(predictor, path, size=(80, 48), preprocess=True, batch_size=2)  # the working size stays
+    for size in [(20, 24), (80, 48), (10, 96)]:  # at powers of two, both libraries round alike
+        found = outputs_of(path, pixels := photos(2, *size))
+        assert_matches({name: each[1:] for name, each in found.items()}, predictor.predict(pixels[1].numpy()))
+
+
+def test_the_default_graph_resizes_all_but_the_models_own_input(path):
+    hints = Hints(preprocess=Preprocess((16, 16), crop=0.8))
+    predictor = dubito.wrap(nets.classifier(), "classification", samples=2, hints=hints)
+    dubito.export(predictor, path)
+    assert_matches(outputs_of(path, nets.images(1, 16, 16)), predictor(nets.images(1, 16, 16)))
+    photo = photos(1, 16, 51) / 255
+    normalised = predictor.preprocess.normalise(photo.permute(0, 3, 1, 2)).contiguous()
+    assert_matches(outputs_of(path, normalised), predictor.predict(photo[0].numpy()))
+
+
+def opening_for(pixel_type, size=None, **settings):
+    hints = Hints(preprocess=Preprocess((16, 22), **settings))
+    intake = intake_of(dubito.wrap(nets.classifier(), "classification", hints=hints), size, 1, pixel_type, None)
+    scaled = onnx.helper.make_tensor_value_info(SCALED, onnx.TensorProto.FLOAT, intake.shape)
+    rest = onnx.helper.make_graph([], "rest", [scaled], [])
+    like = onnx.helper.make_model(rest, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 18)])
+    return session_of(opening(intake, like).SerializeToString()), intake
+
+
+@pytest.mark.parametrize("pixel_type", [None, "uint8", "int16"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mean": [0.5], "std": [0.2]},
+        {"crop": 0.875, "interpolation": "bicubic"},
+        {"crop": 0.9, "crop_mode": "floor"},
+        {"crop": 0.9, "crop_mode": "squash"},
+        {"crop": 0.9, "crop_mode": "border", "bgr": True},
+        {"crop": 1.3},
+    ],
+)
+def test_the_graph_crops_and_pads_as_python_does(settings, pixel_type):
+    scale, intake = opening_for(pixel_type, pixel_range=(-1000, 400), **settings)
+    check_opening(scale, intake)
+    for size in np.random.default_rng(0).integers(1, 70, (12, 2)).tolist():
+        images, wanted = intake.random_input(size, 0)
+        assert_close(scale(images)[0], wanted, atol=2.1 / 255, rtol=0)
+
+
+def test_another_aspect_ratio_fails_where_the_working_size_follows_it():
+    scale, intake = opening_for("uint8", (30, 60), keep_aspect=True, multiple=4)
+    assert intake.shape == (1, 3, 12, 24)
+    check_opening(scale, intake)
+    with pytest.raises(dubito.DubitoError, match="aspect_ratio_of_30x60"):
+        scale(photos(1, 60, 30))
+
+
+def test_the_check_rejects_one_nan():
+    risk = torch.zeros(1000)
+    with pytest.raises(dubito.DubitoError, match="NaN"):
+        check_outputs([risk.index_fill(0, torch.tensor(0), torch.nan)], {"risk": risk})

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dubito.cli.options import Model, ModelOptions, Overwrite, Seed, keep_earlier, parse_size, with_model_options
-from dubito.core.errors import DubitoError
+from dubito.core.files import check_writable, refuse_replacing
 
 
 @with_model_options
@@ -17,20 +17,23 @@ def export(
     out: Annotated[Path, typer.Option(help="The ONNX file.")] = Path("model.onnx"),
     batch_size: Annotated[int, typer.Option(min=1, help="The number of images that the graph takes.")] = 1,
     preprocess: Annotated[
-        bool, typer.Option("--preprocess", help="Take (B, H, W, 3) RGB bytes, and normalise them in the graph.")
+        bool, typer.Option("--preprocess", help="Take (B, H, W, 3) RGB bytes of any size, and do what predict does.")
     ] = False,
+    pixel_type: Annotated[
+        str | None, typer.Option(help="Take such pixels as uint16, int16 or float32, in the model's pixel range.")
+    ] = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
     """Write one ONNX graph that gives the predictions and their uncertainty."""
-    if out.is_dir():
-        raise DubitoError(f"{out} is a folder; give a file such as model.onnx for --out.")
-    from dubito.exporting.export import export as write_graph
+    check_writable(out, "file")
+    size = parse_size(options.size) if options.size else None
+    from dubito.exporting.export import checked_graph
 
     predictor = replace(options, size=None).load(model)  # the graph's size must not drop what was fitted
+    refuse_replacing([out], options.files_of(model))
+    graph = checked_graph(predictor, size, batch_size, seed, pixel_type or ("uint8" if preprocess else None))
     keep_earlier(out, overwrite)
-    size = parse_size(options.size) if options.size else None
-    names = write_graph(
-        predictor, out, size=size, batch_size=batch_size, seed=seed, preprocess=preprocess, overwrite=True
-    )
-    print(f"Wrote {out}, which matches PyTorch. Input: images. Outputs: {', '.join(names)}.")
+    graph.write(out)
+    print(f"Wrote {out}, which matches PyTorch.")
+    print(f"Input: images, {graph.intake.describe()}.", f"Outputs: {', '.join(graph.outputs)}.", sep="\n")

@@ -17,12 +17,12 @@ from dubito.core.errors import DubitoError, first_line
 _LARGEST_FILE = 2**31 - 1
 
 
-def converted(module: nn.Module, example: Tensor, names: Sequence[str]) -> ModelProto:
+def converted(module: nn.Module, example: Tensor, input_name: str, names: Sequence[str]) -> ModelProto:
     try:
         with _quiet(), torch.no_grad():
             program = torch.onnx.export(
                 torch.export.export(module.eval(), (example,), strict=False),
-                input_names=["images"],
+                input_names=[input_name],
                 opset_version=op.version,
                 custom_translation_table={
                     torch.ops.aten.exp2.default: _exp2,

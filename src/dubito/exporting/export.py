@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -10,14 +11,28 @@ import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
-from dubito.core.files import replacing
-from dubito.core.seeds import generator
-from dubito.exporting.check import check_graph
+from dubito.core.files import check_writable, replacing
+from dubito.exporting.check import check_opening, check_outputs, session_of
+from dubito.exporting.intake import Intake, intake_of
 from dubito.exporting.pipeline import Pipeline, named_outputs
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.wrap import on_device
+from dubito.runners.plain import PlainRunner
 from dubito.runners.trace import Untraceable
 from dubito.tasks.objects import ObjectTask
+
+_MODEL_FILES = (".py", ".json", ".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin", ".tar")
+
+
+@dataclass(frozen=True)
+class CheckedGraph:
+    data: bytes
+    outputs: list[str]
+    intake: Intake
+
+    def write(self, path: Path) -> None:
+        with replacing(path) as partial:
+            partial.write_bytes(self.data)
 
 
 def export(
@@ -28,20 +43,46 @@ def export(
     batch_size: int = 1,
     seed: int = 0,
     preprocess: bool = False,
+    pixel_type: str | None = None,
     example: Tensor | None = None,
     overwrite: bool = False,
 ) -> list[str]:
-    """Write one ONNX graph that gives what ``predictor(images, seed=seed)`` gives, and return its outputs' names.
+    """Write one ONNX graph of the predictor with the noise of ``seed``, and return its outputs' names.
+
+    It takes the normalised tensor that ``predictor(images)`` takes, and resizes one that is not of the working size.
 
     Args:
-        size: The (H, W) of the input; by default the predictor's working size.
-        preprocess: Take (B, H, W, 3) RGB bytes, and scale and normalise them in the graph.
+        size: Fixes the (H, W) of that tensor. With ``preprocess``, it is needed only where the predictor has no one
+            working size.
+        preprocess: Take (B, H, W, 3) RGB bytes of any size, and give what ``predictor.predict`` gives.
+        pixel_type: Take such pixels as ``"uint16"``, ``"int16"`` or ``"float32"``, in the predictor's ``pixel_range``.
         example: An input to take the shape from and to check on, in place of ``size`` and ``batch_size``.
         overwrite: Replace a file that is at ``path`` already.
     """
     path = Path(path)
-    if path.is_dir() or (path.exists() and not overwrite):
-        raise DubitoError(f"{path} already exists; give another file name, or overwrite=True to replace a file.")
+    _check_place(path, overwrite)
+    graph = checked_graph(predictor, size, batch_size, seed, pixel_type or ("uint8" if preprocess else None), example)
+    _check_place(path, overwrite)  # that took a while
+    graph.write(path)
+    return graph.outputs
+
+
+def _check_place(path: Path, overwrite: bool) -> None:
+    check_writable(path, "file")
+    if path.exists() and path.suffix.lower() in _MODEL_FILES:  # a predictor does not know where it came from
+        raise DubitoError(f"{path} may be a model's weights or code; give a name such as model.onnx.")
+    if path.exists() and not overwrite:
+        raise DubitoError(f"{path} already exists; give another file name, or overwrite=True to replace it.")
+
+
+def checked_graph(
+    predictor: Predictor,
+    size: Sequence[int] | None,
+    batch_size: int,
+    seed: int,
+    pixel_type: str | None,
+    example: Tensor | None = None,
+) -> CheckedGraph:
     if isinstance(predictor.task, ObjectTask):
         raise DubitoError("Matching objects between draws is no fixed graph, so it cannot be exported; use PyTorch.")
     if predictor.dtype != torch.float32:
@@ -49,49 +90,39 @@ def export(
     if not find_spec("onnxscript"):
         raise DubitoError("Export needs a package that is missing; run: pip install onnxscript")
     from dubito.exporting.convert import converted
+    from dubito.exporting.resizing import SCALED, join, opening
 
-    predictor = predictor.variant(
-        model=on_device(predictor.model, "cpu"), precision="float32", runner=type(predictor.runner)()
-    )
-
-    def prepare(images: Tensor) -> Tensor:
-        return predictor.preprocess.normalise(images.permute(0, 3, 1, 2).float() / 255) if preprocess else images
-
-    shape = _shape(predictor, size, batch_size, preprocess) if example is None else example.shape
-    if predictor.tiles_for(prepare(torch.empty(shape, device="meta"))):
+    intake = intake_of(predictor, size, batch_size, pixel_type, example)
+    # The graph comes from the fast path's tape, so only the plain loop is a second opinion.
+    predictor = predictor.variant(model=on_device(predictor.model, "cpu"), precision="float32", runner=PlainRunner())
+    if predictor.tiles_for(torch.empty(intake.shape, device="meta")):
         raise DubitoError("An input of that size is cut into tiles, which is no single graph; give a tile's size.")
-    # The graph is checked on another input than it was traced on, which shows any value that was baked in.
-    traced_on = _random(shape, preprocess, 0)
-    checked_on = _random(shape, preprocess, 1) if example is None else example.detach().to("cpu", traced_on.dtype)
-    expected = named_outputs(predictor(prepare(checked_on), seed=seed))
+    # It is checked on another input than it was traced on, which shows any value that was baked in.
+    images, traced_on = intake.random_input(intake.size, 0)
+    if example is not None:
+        images = example.detach().to("cpu", images.dtype)
+    else:
+        images = intake.random_input([*intake.other_sizes(), intake.size][0], 1)[0]
+    predictor(intake.for_model(traced_on), seed=seed, samples=1)  # settles the padding and the sites
     try:
-        pipeline = Pipeline(predictor, prepare, seed, traced_on)
+        pipeline = Pipeline(predictor, intake.for_model, seed, traced_on)
     except Untraceable as obstacle:
         raise DubitoError(
             f"One graph cannot stand for this model, because {obstacle}; rewrite that part with tensor operations "
             "such as torch.where, or use PyTorch."
         ) from obstacle
-    model = converted(pipeline, traced_on, list(expected))
+    names = pipeline.names
+    model = converted(pipeline, traced_on, SCALED, names)
+    first = opening(intake, model)
+    scale = session_of(first.SerializeToString())
+    check_opening(scale, intake)
+    expected = predictor(intake.for_model(scale(images)[0]), seed=seed)
+    has_maps = intake.resizes and bool(expected.map_size)
+    join(first, model, intake, [name for name in names if has_maps and name != "image_novelty"])
     if predictor.class_names:
         model.metadata_props.add(key="class_names", value=json.dumps(list(predictor.class_names)))
-    with replacing(path) as partial:
-        partial.write_bytes(model.SerializeToString())
-        check_graph(partial, checked_on, expected)
-    return list(expected)
-
-
-def _shape(predictor: Predictor, size: Sequence[int] | None, batch_size: int, as_bytes: bool) -> Sequence[int]:
-    own = None if predictor.preprocess.keep_aspect else predictor.preprocess.size  # else it is only a limit
-    size = predictor.tile or own if size is None else size
-    if size is None:
-        raise DubitoError("The model has no working size of its own; give a size such as 360x480.")
-    if not isinstance(size, Sequence) or not all(isinstance(n, int) and n > 0 for n in (batch_size, *size)):
-        raise DubitoError(f"size is {size!r} and batch_size {batch_size!r}; give (height, width) and a count above 0.")
-    return (batch_size, *size, 3) if as_bytes else (batch_size, len(predictor.preprocess.mean), *size)
-
-
-def _random(shape: Sequence[int], as_bytes: bool, seed: int) -> Tensor:
-    rng = generator(seed)
-    return torch.from_numpy(
-        rng.integers(256, size=shape, dtype="uint8") if as_bytes else rng.standard_normal(shape, "f")
-    )
+    data = model.SerializeToString()
+    if has_maps:
+        expected = expected.resized(images.shape[1:3] if pixel_type else images.shape[2:])
+    check_outputs(session_of(data)(images), named_outputs(expected))
+    return CheckedGraph(data, names, intake)

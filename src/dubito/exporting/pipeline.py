@@ -27,15 +27,15 @@ class Pipeline(nn.Module):
     def __init__(self, predictor: Predictor, prepare: Callable[[Tensor], Tensor], seed: int, example: Tensor) -> None:
         super().__init__()
         traced = predictor.variant(runner=ExportRunner())
-        self._predict = lambda images: tuple(named_outputs(traced(prepare(images), seed=seed)).values())
-        self._predict(example)
+        self._predict = lambda images: named_outputs(traced(prepare(images), seed=seed))
+        self.names = list(self._predict(example))
         with _Rehearsal() as rehearsal:
             self._predict(example)
         self._answers = rehearsal.answers
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         with _Performance(iter(self._answers)):
-            return self._predict(images)
+            return tuple(self._predict(images).values())
 
 
 class _Rehearsal(TorchFunctionMode):
