@@ -3,8 +3,6 @@ import json
 
 import nets
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,9 +13,11 @@ from torch.testing import assert_close
 import dubito
 from dubito.adapters.base import Hints
 from dubito.data.preprocess import Preprocess
-from dubito.exporting.check import check_opening, check_outputs, session_of
 from dubito.exporting.intake import intake_of
-from dubito.exporting.resizing import SCALED, opening
+
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+from dubito.exporting.check import check_opening, check_outputs, session_of  # noqa: E402
+from dubito.exporting.resizing import SCALED, opening  # noqa: E402
 
 CLASSES = ["probs", "labels", "total", "aleatoric", "epistemic"]
 

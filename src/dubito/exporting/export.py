@@ -3,16 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from dubito.core.errors import DubitoError
+from dubito.core.errors import DubitoError, needs
 from dubito.core.files import check_writable, replacing
-from dubito.exporting.check import check_opening, check_outputs, session_of
 from dubito.exporting.intake import Intake, intake_of
 from dubito.exporting.pipeline import Pipeline, named_outputs
 from dubito.predictor.predictor import Predictor
@@ -87,10 +85,11 @@ def checked_graph(
         raise DubitoError("Matching objects between draws is no fixed graph, so it cannot be exported; use PyTorch.")
     if predictor.dtype != torch.float32:
         raise DubitoError(f"The model's weights are {predictor.dtype}; export needs float32, so call model.float().")
-    if not find_spec("onnxscript"):
-        raise DubitoError("Export needs a package that is missing; run: pip install onnxscript")
-    from dubito.exporting.convert import converted
-    from dubito.exporting.resizing import SCALED, join, opening
+    with needs("onnxruntime", "Export"):
+        from dubito.exporting.check import check_opening, check_outputs, session_of
+    with needs("onnxscript", "Export"):
+        from dubito.exporting.convert import converted
+        from dubito.exporting.resizing import SCALED, join, opening
 
     intake = intake_of(predictor, size, batch_size, pixel_type, example)
     # The graph comes from the fast path's tape, so only the plain loop is a second opinion.

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from torch import Tensor
 
 from dubito.core.errors import needs
 
@@ -17,7 +18,7 @@ def centroid_offsets(instances: np.ndarray) -> np.ndarray:
     return np.where(instances > 0, centroids[:, ids] - places, np.nan).astype(np.float32)
 
 
-def instances_from_votes(offsets: np.ndarray, objects: np.ndarray, reach: float = 4.0) -> np.ndarray:
+def instances_from_votes(offsets: np.ndarray | Tensor, objects: np.ndarray | Tensor, reach: float = 4.0) -> np.ndarray:
     """(H, W) instance ids from 1 up, and 0 off ``objects``, by OPTICS on the votes of (2, H, W) ``offsets``.
 
     Args:
@@ -28,6 +29,7 @@ def instances_from_votes(offsets: np.ndarray, objects: np.ndarray, reach: float 
         from sklearn.cluster import OPTICS
     from scipy.spatial import KDTree
 
+    offsets, objects = (each.numpy(force=True) if isinstance(each, Tensor) else each for each in (offsets, objects))
     objects, instances = np.asarray(objects, bool), np.zeros(objects.shape, np.int64)
     votes = (np.asarray(offsets) + np.indices(objects.shape)[::-1])[:, objects].T
     sample = votes[:: max(1, math.ceil(len(votes) / _MOST_VOTES))]
