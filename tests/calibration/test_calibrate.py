@@ -133,7 +133,7 @@ def test_ignored_pixels_touch_nothing(quick_fits):
 def test_all_that_is_learned_is_saved(task, tmp_path, quick_fits):
     images = nets.images(12)
     targets = images[:, 0].gt(0).long() if task == "segmentation" else images[:, :1].expand(-1, 4, -1, -1)
-    predictor = dubito.wrap(nets.segmenter(), task, samples=4).fit([images]).calibrate([(images, targets)])
+    predictor = dubito.wrap(nets.segmenter(), task, samples=4).fit([-images]).calibrate([(images, targets)])
     predictor.save(tmp_path)
     expected, found = predictor(images), dubito.load(tmp_path, model=nets.segmenter())(images)
     assert_close(found.scores(), expected.scores(), atol=0, rtol=0)

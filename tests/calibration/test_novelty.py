@@ -66,7 +66,8 @@ def test_the_second_opinion_learns_the_labels_not_the_decoder():
     labels = images[:, 0].gt(0).long()
     predictor = dubito.wrap(nn.Sequential(*layers), "segmentation", "none").fit([(images, labels)])
     assert (predictor(images).clues[:, :2].argmax(1) == labels[:, 2::4, 2::4]).float().mean() > 0.9
-    assert dubito.evaluate(predictor.calibrate([(images, labels)]), [(images, labels)])["auroc_risk"] > 0.9
+    val = [(-images, 1 - labels)]
+    assert dubito.evaluate(predictor.calibrate(val), val)["auroc_risk"] > 0.9
 
 
 def test_a_loader_may_reuse_its_buffer():

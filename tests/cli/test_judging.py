@@ -102,7 +102,7 @@ def test_depth_through_fit_evaluate_and_shift(run):
         save(f"rooms/images/{seed}.png", scene(seed))
         save(f"rooms/depth/{seed}.png", 1000 + scene(seed)[..., 0].astype(np.uint16))
     options = "--data rooms --depth-scale 1000 --model colours.py:depth"
-    assert "kept back" in run(f"fit {options} --task regression --out saved")
+    assert "kept back" in run(f"fit {options} --task regression --held-out --out saved")
     run(f"evaluate {options} --weights saved --json m.json")
     assert json.loads(Path("m.json").read_text())["coverage_90"] > 0.75
     run(f"shift {options} --weights saved --kind rotation --levels 3 --limit 2")

@@ -141,7 +141,7 @@ def test_fitted_it_survives_saving(name, tmp_path):
     p = wrapped(name)
     found = p.plain()(IMAGES)
     targets = [{"boxes": each.boxes[:3] + 0.2, "labels": each.labels[:3]} for each in (found[0], found[1])]
-    p.fit([IMAGES, IMAGES.flip(2)]).calibrate([(list(IMAGES), targets)]).save(tmp_path)
+    p.fit([IMAGES.flip(3), IMAGES.flip(2)]).calibrate([(list(IMAGES), targets)]).save(tmp_path)
     loaded = dubito.load(tmp_path, model=created(name) if "r-cnn" in name else None)
     assert_same(loaded(IMAGES), p(IMAGES))
     assert_close(loaded(IMAGES).image_novelty, p(IMAGES).image_novelty, atol=1e-3, rtol=1e-3)

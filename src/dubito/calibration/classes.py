@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dubito.calibration.conformal import Misses
 from dubito.calibration.risk import RiskModel, RiskSamples
+from dubito.calibration.seen import NO_PROMISE
 from dubito.core.batches import Batch
 from dubito.core.float64 import near_float64
 from dubito.core.labels import IGNORE
@@ -27,6 +28,7 @@ class ClassCalibration:
     set_limit: float | None = None
     mask_limits: Sequence[float | None] = ()
     risk: RiskModel | None = None
+    on_training_images: bool = False
 
     def before(self, decoded: Maps) -> Maps:
         return replace(decoded, values=decoded.values.to(decoded.dtype) / self.temperature)
@@ -37,7 +39,15 @@ class ClassCalibration:
         return prediction.with_added(risk=risk, set_limit=self.set_limit, mask_limits=self.mask_limits)
 
     def describe(self) -> str:
-        return f"temperature {self.temperature:.3g}" + (", risk" if self.risk else "")
+        return (
+            f"temperature {self.temperature:.3g}"
+            + (", risk" if self.risk else "")
+            + NO_PROMISE * self.on_training_images
+        )
+
+    def for_training_images(self) -> "ClassCalibration":
+        """A model is right too often on those, so they can show that it is too sure, but never the opposite."""
+        return ClassCalibration(max(self.temperature, 1.0), on_training_images=True)
 
     def nll(self, draws: Maps, targets: Tensor) -> float:
         """Of the mean probabilities, for (S, 1, C, N) logits and (1, N) ids."""
@@ -65,11 +75,8 @@ class ClassCalibration:
             assert isinstance(prediction, ClassPrediction)
             targets = batch.labels()
             sets.add(prediction.set_scores(targets), targets.clamp(max=0), batch.clips)
-            if prediction.map_size:
-                masks = masks or Misses(prediction.shape[1])
-                masks.add(
-                    surprise(prediction.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0]), targets, batch.clips
-                )
+            masks = masks or Misses(prediction.shape[1])
+            masks.add(surprise(prediction.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0]), targets, batch.clips)
             samples.add(prediction, prediction.labels != targets, targets != IGNORE)
         limit = sets.limits(coverage)[0]
         calibration = ClassCalibration(

@@ -1,37 +1,48 @@
 """The novelty score: feature density at a few depths of the network, in units of its alarm threshold."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dubito.calibration.density import Density
+from dubito.calibration.conformal import units_needed
+from dubito.calibration.density import Density, narrowed
+from dubito.calibration.feature_sample import Sampled, TileFeatures, folds_of, sample_rows
 from dubito.core.errors import DubitoError
 from dubito.core.maps import has_aspect, pooled, resized
 from dubito.core.objects import ObjectPrediction
 from dubito.core.prediction import Prediction
-from dubito.core.reservoir import Reservoir
 from dubito.core.seeds import generator
 from dubito.runners.taps import Tap
 
 Features = Mapping[Tap, Tensor]
 
 _WIDEST, _MOST_CELLS = 256, 4096
-_ROWS_AN_IMAGE, _ROWS_KEPT, _ROWS_FITTED = 128, 60_000, 25_000
-_FOLDS = 5
+_ROWS_FITTED = 25_000
+_TAIL = 8  # the highest scores, which show how steeply scores rise
 
 
 @dataclass(frozen=True)
 class Novelty:
-    """One density for each tap, scaled so that ``false_alarm_rate`` of familiar images have a mean above 1."""
+    """One density for each tap, scaled so that ``false_alarm_rate`` of familiar images have a mean above 1.
+
+    Attributes:
+        on_training_images: The threshold was set on them, for want of others. A model treats its own training
+            images more alike than new ones, so the rate is no promise then.
+    """
 
     taps: Sequence[Tap]
     densities: Sequence[Density]
     false_alarm_rate: float
+    on_training_images: bool = False
+
+    def describe(self) -> str:
+        if self.on_training_images:
+            return f"novelty with a threshold that {self.false_alarm_rate:.1%} of the training images pass"
+        return f"novelty at {self.false_alarm_rate:.1%} false alarms"
 
     def added_to(self, prediction: Prediction, features: Features) -> Prediction:
         pairs = zip(self.taps, self.densities, strict=True)
@@ -61,63 +72,75 @@ def check_false_alarm_rate(false_alarm_rate: float) -> None:
         raise DubitoError(f"false_alarm_rate is {false_alarm_rate}; give a share between 0 and 1, such as 0.05.")
 
 
-def fit_novelty(train: Iterable[Features], held_out: Iterable[Features] | None, false_alarm_rate: float) -> Novelty:
-    """Without ``held_out`` images, each fifth of the training stream in turn stands in for them.
-
-    The fifths are unbroken stretches, so that a video frame is not judged by its neighbours.
-    """
-    rng = generator(0)
-    samples = _sample(train, rng)
-    count = len(next(iter(samples.values())))
-    if count < 2:
+def novelty_sample(taps: Sequence[Tap], train: Iterable[TileFeatures]) -> list[Sampled]:
+    sample = sample_rows(_with_rows(train, taps))
+    if len(sample) < 2:
         raise DubitoError("Novelty cannot be learned from one image; give at least two, and better hundreds.")
-    densities = {tap: _fitted(rows, rng) for tap, rows in samples.items()}
-    if held_out is None:
-        folds = torch.arange(count) * min(_FOLDS, count) // count
-        distances = [_cross_distances(rows, folds, rng) for rows in samples.values()]
-    else:
-        by_batch = [
-            [densities[tap].distances(_rows(each[tap])).mean(1).cpu() for tap in densities]
-            for each in held_out
-            if each.keys() >= densities.keys()
-        ]
-        distances = [torch.cat(parts) for parts in zip(*by_batch, strict=True)]
-    typical = torch.stack(distances).mean(1).clamp(min=1e-6)
-    scores = (torch.stack(distances) / typical[:, None]).mean(0)
-    # The rank that a new familiar image passes with the stated chance. A small set can only promise a larger one.
-    rank = min(len(scores), math.ceil(round((len(scores) + 1) * (1 - false_alarm_rate), 9)))
-    scales = (typical * scores.kthvalue(max(rank, 1)).values.clamp(min=1e-6)).rsqrt()
-    pairs = zip(densities.values(), scales, strict=True)
+    return sample
+
+
+def fit_novelty(
+    taps: Sequence[Tap], sample: Sequence[Sampled], held_out: Iterable[TileFeatures] | None, false_alarm_rate: float
+) -> Novelty:
+    """Without ``held_out`` images, each fold of the training images is scored by densities fitted on the rest."""
+    densities = _fitted(sample)
+    keys, parts = [], []
+    for part, rows in _with_rows(held_out or (), taps):
+        keys += [origin.key for origin in part.origins]
+        parts.append(_mean_distances(densities, rows))
+    distances = torch.cat(parts) if parts else _cross_distances(sample)
+    distances = _by_image(distances, keys or [each.origin.key for each in sample], false_alarm_rate)
+    typical = distances.quantile(0.5, 0).clamp(min=1e-6)
+    scales = (typical * _threshold((distances / typical).mean(1), false_alarm_rate)).rsqrt()
+    pairs = zip(densities, scales, strict=True)
     scaled = [Density(density.whitening * scale, density.centres * scale) for density, scale in pairs]
-    return Novelty(list(densities), scaled, max(false_alarm_rate, 1 / (len(scores) + 1)))
+    return Novelty(list(taps), scaled, max(false_alarm_rate, 1 / (len(distances) + 1)), not parts)
 
 
-def _sample(stream: Iterable[Features], rng: np.random.Generator) -> dict[Tap, Tensor]:
-    """(images, rows, D) for each tap, from an even sample of the images and of the cells of each."""
-    reservoir = None
-    counts: dict[Tap, int] = {}
-    for features in stream:
-        rows = {tap: _rows(values) for tap, values in features.items()}
-        counts = counts or {tap: min(each.shape[1], _ROWS_AN_IMAGE) for tap, each in rows.items()}
-        if reservoir is None:
-            reservoir = Reservoir(_ROWS_KEPT // max(counts.values()), rng)
-        if rows.keys() >= counts.keys():
-            reservoir.add(
-                *(rows[tap][:, np.resize(rng.permutation(rows[tap].shape[1]), n)] for tap, n in counts.items())
-            )
-    assert reservoir is not None
-    return dict(zip(counts, reservoir.columns(), strict=True))
+def _threshold(scores: Tensor, false_alarm_rate: float) -> Tensor:
+    """The score that a new familiar image passes with the stated chance. A small set can only promise a larger one."""
+    scores, count = scores.clamp(min=1e-6).sort().values, len(scores)
+    rank = max(math.ceil(round((count + 1) * (1 - false_alarm_rate), 9)), 1)
+    if rank < count:
+        return scores[rank - 1]
+    # The highest may be an outlier. It counts only as far as the rise of the scores below it would lead.
+    rise = scores[-2] / scores[max(count - _TAIL, (count - 1) // 2)]
+    return scores[-1].minimum(scores[-2] * rise.clamp(min=1 + 2 / count))
 
 
-def _fitted(rows: Tensor, rng: np.random.Generator) -> Density:
-    rows = rows.flatten(0, 1)
-    return Density.fitted(rows[rng.permutation(len(rows))[:_ROWS_FITTED]], rng)
+def _by_image(distances: Tensor, keys: Sequence[int], false_alarm_rate: float) -> Tensor:
+    """An image's score is the mean over its tiles. Where images are too few for the rate, the tiles stand in."""
+    _, images, tiles = np.unique(np.array(keys, np.uint64), return_inverse=True, return_counts=True)
+    if len(tiles) < units_needed(1 - false_alarm_rate):
+        return distances
+    sums = distances.new_zeros(len(tiles), distances.shape[1]).index_add_(0, torch.from_numpy(images), distances)
+    return sums / torch.from_numpy(tiles)[:, None]
 
 
-def _cross_distances(rows: Tensor, folds: Tensor, rng: np.random.Generator) -> Tensor:
-    return torch.cat(
-        [_fitted(rows[folds != fold], rng).distances(rows[folds == fold]).mean(1) for fold in folds.unique()]
-    )
+def _with_rows(stream: Iterable[TileFeatures], taps: Sequence[Tap]) -> Iterator[tuple[TileFeatures, list[Tensor]]]:
+    """With (B, cells, D) for each tap. Images that took a branch around a tap are passed over."""
+    for part in stream:
+        if part.features.keys() >= set(taps):
+            cells = (_cells(part.features[tap]) for tap in taps)
+            yield part, [each.reshape(len(each), -1, each.shape[-1]) for each in cells]
+
+
+def _fitted(sample: Sequence[Sampled]) -> list[Density]:
+    rng, by_tap = generator(0), map(torch.cat, zip(*(each.rows for each in sample), strict=True))
+    return [Density.fitted(rows[rng.permutation(len(rows))[:_ROWS_FITTED]], rng) for rows in by_tap]
+
+
+def _mean_distances(densities: Sequence[Density], rows: Sequence[Tensor]) -> Tensor:
+    """(..., taps) for (..., cells, D) of each tap."""
+    return torch.stack([each.distances(own).mean(-1) for each, own in zip(densities, rows, strict=True)], -1).cpu()
+
+
+def _cross_distances(sample: Sequence[Sampled]) -> Tensor:
+    folds = folds_of(sample).tolist()
+    densities = {
+        fold: _fitted([each for each, own in zip(sample, folds, strict=True) if own != fold]) for fold in set(folds)
+    }
+    return torch.stack([_mean_distances(densities[fold], each.rows) for each, fold in zip(sample, folds, strict=True)])
 
 
 def _cells(features: Tensor) -> Tensor:
@@ -126,23 +149,3 @@ def _cells(features: Tensor) -> Tensor:
     if len(spatial) in (2, 3) and spatial.numel() > _MOST_CELLS:
         features = pooled(features, math.ceil((spatial.numel() / _MOST_CELLS) ** (1 / len(spatial))))
     return narrowed(features.movedim(1, -1), _WIDEST)
-
-
-def _rows(features: Tensor) -> Tensor:
-    cells = _cells(features)
-    return cells.reshape(len(cells), -1, cells.shape[-1])
-
-
-def narrowed(rows: Tensor, width: int) -> Tensor:
-    """At most ``width`` values a row, by a fixed random projection, which nearly keeps distances."""
-    return rows if rows.shape[-1] <= width else rows @ _projection(rows.shape[-1], width, rows.device)
-
-
-@lru_cache(maxsize=8)
-def _projection(source: int, width: int, device: torch.device) -> Tensor:
-    # The legacy generator is the one whose stream NumPy promises never to change, and saved densities rely on it.
-    return (
-        torch.from_numpy(np.random.RandomState(0).standard_normal((source, width)) / math.sqrt(width))
-        .float()
-        .to(device)
-    )

@@ -18,6 +18,9 @@ from dubito.core.objects import ObjectPrediction
 from dubito.core.prediction import Prediction
 from dubito.metrics.matching import Matches
 
+USUAL_BOX_STD = 0.1
+"""Of a box's side. It was chosen so that 90% intervals hold that share of DETR's coordinates on COCO."""
+
 
 @dataclass(frozen=True)
 class ObjectCalibration:
@@ -45,17 +48,27 @@ class ObjectCalibration:
         new = (clues[:, :2] @ clues.new_tensor(self.score_weights)).sigmoid()[:, None]
         # The other classes shrink with the best, or with the room that it leaves.
         others = prediction.probs * torch.minimum(new / old, (1 - new) / (1 - old).clamp(min=1e-6))
-        noise = torch.diag_embed(self.box_noise * box_sides(prediction.boxes).square())
         return replace(
             prediction,
             probs=others.scatter(1, prediction.labels[:, None], new),
             risk=(-clues @ clues.new_tensor(self.risk_weights)).sigmoid(),
-            box_covariance=self.box_scale * prediction.box_covariance + noise,
+            box_covariance=self.box_scale * prediction.box_covariance + _of_sides(prediction, self.box_noise),
             interval_stds=self.interval_stds,
         )
 
     def describe(self) -> str:
         return f"risk, box variance times {self.box_scale:.3g}, plus ({self.box_noise**0.5:.1%} of a side)^2"
+
+
+AS_MEASURED = ObjectCalibration((0.0, 1.0), (0.0, 1.0, 0.0, 0.0), box_scale=1.0, box_noise=0.0)
+"""It leaves the scores and the spread between draws as they are, for another calibration to be fitted on."""
+
+
+def with_usual_spread(found: ObjectPrediction) -> ObjectPrediction:
+    """Draws agree far better with each other than with the truth, so their spread alone would promise too much."""
+    if found.predicts_spread:
+        return found
+    return replace(found, box_covariance=found.box_covariance + _of_sides(found, USUAL_BOX_STD**2))
 
 
 def fit_objects(results: Iterable[tuple[Matches, object]], coverage: float) -> tuple[ObjectCalibration, int]:
@@ -73,9 +86,8 @@ def fit_objects(results: Iterable[tuple[Matches, object]], coverage: float) -> t
     sides = torch.cat([box_sides(each.boxes) for each in rights]).flatten()
     errors = torch.cat([each.errors for each, _ in images]).flatten() / sides
     spreads = torch.cat([each.box_std for each in rights]).flatten() / sides
-    intercept, slope = _logistic(clues[:, :2], is_right)
     calibration = ObjectCalibration(
-        [intercept, max(slope, 0.01)],
+        fit_scores(clues[:, 1], is_right),
         _logistic(clues, is_right),
         *fit_variance(errors.square(), spreads.square(), False, GAUSSIAN),
     )
@@ -87,6 +99,17 @@ def fit_objects(results: Iterable[tuple[Matches, object]], coverage: float) -> t
     if (limit := misses.limits(coverage)[0]) is not None:
         calibration = replace(calibration, coverage=coverage, interval_stds=math.exp(min(limit, 80)))
     return calibration, misses.units()[0]
+
+
+def fit_scores(log_odds: Tensor, is_right: Tensor) -> list[float]:
+    """The offset and the slope for the scores' log odds."""
+    intercept, slope = _logistic(torch.stack([torch.ones_like(log_odds), log_odds], 1), is_right)
+    return [intercept, max(slope, 0.01)]
+
+
+def _of_sides(found: ObjectPrediction, share: float) -> Tensor:
+    """A covariance of that share of the squared sides."""
+    return torch.diag_embed(share * box_sides(found.boxes).square())
 
 
 def _clues(found: ObjectPrediction) -> Tensor:

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dubito.calibration.density import narrowed
 from dubito.calibration.network import Schedule, SmallNetwork, fit_network
-from dubito.calibration.novelty import narrowed
 from dubito.calibration.risk import CELL
 from dubito.core.labels import IGNORE
 from dubito.core.maps import cropped, has_aspect, lengths, resized

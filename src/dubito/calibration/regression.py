@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from dubito.calibration.conformal import Misses
+from dubito.calibration.seen import NO_PROMISE
 from dubito.core.batches import Batch
 from dubito.core.maps import Maps
 from dubito.core.noise_shapes import NOISE_SHAPES, NoiseShape
@@ -26,6 +27,7 @@ class RegressionCalibration:
     coverage: float | None = None
     interval_stds: float | None = None
     noise_shape: str = "gaussian"
+    on_training_images: bool = False
 
     def before(self, decoded: Maps) -> Maps:
         return decoded
@@ -39,7 +41,13 @@ class RegressionCalibration:
 
     def describe(self) -> str:
         scale, noise = (", ".join(f"{value:.3g}" for value in values[:4]) for values in (self.scale, self.noise))
-        return f"variance scaled by {scale}" + (f", noise variance {noise}" if any(self.noise) else "")
+        learned = f"variance scaled by {scale}" + (f", noise variance {noise}" if any(self.noise) else "")
+        return learned + NO_PROMISE * self.on_training_images
+
+    def for_training_images(self) -> "RegressionCalibration":
+        """Errors are too small on those, so they may widen the model's own variance, but never narrow it."""
+        scale = [each if noise else max(each, 1.0) for each, noise in zip(self.scale, self.noise, strict=True)]
+        return replace(self, scale=scale, on_training_images=True)
 
     def nll(self, draws: Maps, targets: Tensor) -> float:
         """For (S, 1, K, N) draws and (1, C, N) targets. A model that predicts no noise has it fitted first."""

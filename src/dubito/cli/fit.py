@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dubito.cli.console import progress_bar
-from dubito.cli.labelled import DepthScale, held_back, open_for, usual_splits
+from dubito.cli.labelled import DepthScale
 from dubito.cli.options import MODEL_NAMES, ModelOptions, Overwrite, Seed, refuse_existing, with_model_options
 from dubito.core.errors import DubitoError
 
 if TYPE_CHECKING:
+    from dubito.cli.fit_data import FitData
     from dubito.data.files import Input
     from dubito.data.layouts import Split
     from dubito.predictor.predictor import Predictor
@@ -35,6 +36,9 @@ def fit(
     data: Annotated[Path | None, typer.Option(help="A labelled data set; its layout is recognised.")] = None,
     split: Annotated[str | None, typer.Option(help="The split that the model learned from.  [default: train]")] = None,
     val_split: Annotated[str | None, typer.Option(help="A split that it did not learn from.  [default: val]")] = None,
+    held_out: Annotated[
+        bool, typer.Option("--held-out", help="The model never trained on --data, or on --val-split if that is given.")
+    ] = False,
     images: Annotated[
         list[Path] | None, typer.Option(help="Unlabelled training images or videos, in place of --split.")
     ] = None,
@@ -47,36 +51,55 @@ def fit(
     """Learn the posterior and novelty from training images, calibrate on held-out ones, and save the predictor."""
     if data is None and not images:
         raise DubitoError("There is nothing to learn from; give --data, or --images for novelty and distill.")
+    if data is None and (split or val_split or held_out or coverage is not None):
+        raise DubitoError("--split, --val-split, --held-out and --coverage are about labelled data; give --data.")
     from dubito.batch.results import users_inputs
+    from dubito.calibration.conformal import check_coverage
+    from dubito.calibration.novelty import check_false_alarm_rate
     from dubito.checkpoints.folder import MANIFEST
-    from dubito.data.loader import SplitLoader
+    from dubito.cli.fit_data import FitData, choose_data
+    from dubito.core.files import check_writable, locked
 
-    refuse_existing(out / MANIFEST, overwrite)
-    unlabelled = users_inputs(images) if images else []
-    predictor = _student(options, model or ["street"], teacher, dict(map(_option, option or ())))
-    train, val = _splits(predictor, data, split, val_split, depth_scale, bool(unlabelled)) if data else (None, None)
-    if val:
-        predictor = predictor.unfitted()
-        if val.task == "classification":
-            predictor.class_names = predictor.class_names or val.class_names
+    check_coverage(coverage)
+    check_false_alarm_rate(false_alarm_rate)
+    more = dict(map(_option, option or ()))
+    check_writable(out, "folder")
+    with locked(out):
+        refuse_existing(out / MANIFEST, overwrite)
+        unlabelled = users_inputs(images) if images else []
+        predictor, chosen = _student(options, model or ["street"], teacher, more), FitData(unlabelled)
+        if data:
+            predictor = predictor.unfitted()
+            chosen = choose_data(predictor, data, split, val_split, held_out, unlabelled, depth_scale)
+            chosen.check(coverage)
+        _learn(predictor, chosen, coverage, false_alarm_rate, seed)
+        predictor.save(out)
+    print(predictor.describe(), *predictor.notes, f"Saved to {out}", sep="\n")
+
+
+def _learn(predictor: "Predictor", data: "FitData", coverage: float | None, false_alarm_rate: float, seed: int) -> None:
+    from dubito.data.loader import SplitLoader
+    from dubito.predictor.fitting import calibrate
+
+    train, val, prepare = data.train, data.val, predictor.prepare
+    if val and val.task == "classification":
+        predictor.class_names = predictor.class_names or val.class_names
+    if data.doubt:
+        print(data.warning())
     with progress_bar("Fitting") as advance:
-        prepare = predictor.prepare
-        batches = SplitLoader(_mixed(train), prepare, advance) if train else _Prepared(predictor, unlabelled, advance)
-        held_out = SplitLoader(val, prepare, advance) if val else None
         predictor.fit(
-            batches,
-            held_out,
+            SplitLoader(_mixed(train), prepare, advance) if train else _Prepared(predictor, data.unlabelled, advance),
+            SplitLoader(val, prepare, advance) if val and not data.doubt else None,
             false_alarm_rate=false_alarm_rate,
             seed=seed,
             on_progress=lambda title, done, total: advance(done, total, title),
         )
     if val:
         with progress_bar("Calibrating") as advance:
-            predictor.calibrate(SplitLoader(val, predictor.prepare, advance), coverage=coverage)
-        if predictor.calibration and not predictor.calibration.coverage:
+            calibrate(predictor, SplitLoader(val, prepare, advance), coverage, is_held_out=not data.doubt)
+        learned = predictor.calibration
+        if learned and not learned.coverage and not getattr(learned, "on_training_images", False):
             print("There are no conformal sets: they need at least 9 independent images or clips.")
-    predictor.save(out)
-    print(predictor.describe(), *predictor.notes, f"Saved to {out}", sep="\n")
 
 
 def _student(options: ModelOptions, names: list[str], teacher: str | None, more: dict[str, Any]) -> "Predictor":
@@ -112,28 +135,6 @@ def _mixed(split: "Split") -> "Split":
     return split.subset(random.Random(0).sample(range(len(split)), len(split)))
 
 
-def _splits(
-    predictor: "Predictor",
-    data: Path,
-    split: str | None,
-    val_split: str | None,
-    depth_scale: float | None,
-    only_val: bool,
-) -> tuple["Split | None", "Split"]:
-    usual_train, usual_val = usual_splits(data, predictor.task.name)
-    split, val_split = split or usual_train, val_split or usual_val
-    if only_val:
-        return None, open_for(predictor, data, val_split, depth_scale)
-    whole = open_for(predictor, data, split or val_split, depth_scale)
-    if split and val_split and split != val_split:
-        return whole, open_for(predictor, data, val_split, depth_scale)
-    if len(whole) < 3:
-        raise DubitoError(f"{data} has one split of {len(whole)} images, too few to keep any back; give more.")
-    print("With no val split, a fifth is kept back to calibrate on. If the model learned from it, give --val-split.")
-    kept, back = held_back(whole, 5)
-    return whole.subset(kept), whole.subset(back)
-
-
 @dataclass(frozen=True)
 class _Prepared:
     """The frames of ``inputs``, any number of times."""
@@ -143,10 +144,13 @@ class _Prepared:
     advance: Callable[[float, float], None]
 
     def __iter__(self) -> Iterator[object]:
+        from dubito.core.batches import Batch
         from dubito.data.frames import timed_frames
         from dubito.predictor.inputs import read_for, tensors_for
 
         for number, each in enumerate(self.inputs, 1):
             for source in (image for image, _ in timed_frames(each.path)) if each.is_video else [each.path]:
-                yield from tensors_for(self.predictor, read_for(self.predictor, source))
+                tensors = list(tensors_for(self.predictor, read_for(self.predictor, source)))
+                clips = [str(each.path)] if each.is_video or len(tensors) > 1 else None  # or the slices of a volume
+                yield from (Batch(images, clips=clips) for images in tensors)
             self.advance(number, len(self.inputs))

@@ -72,17 +72,16 @@ class Objects:
     @classmethod
     def from_dict(cls, target: Mapping[str, Any], size: Sequence[int]) -> Self:
         """As torchvision's detectors take it: ``boxes``, ``labels``, and maybe ``masks`` and ``iscrowd``."""
-        boxes, labels = (
-            torch.as_tensor(target["boxes"]).float().reshape(-1, 4),
-            torch.as_tensor(target.get("labels", ())),
-        )
+        boxes, labels = _as_corners(target["boxes"]), torch.as_tensor(target.get("labels", ()))
+        if _are_shares(boxes, size):
+            raise DubitoError("A target's boxes all lie in the first pixel; give them in pixels, not in shares.")
         if labels.shape != boxes.shape[:1] or not (box_sides(boxes) >= 0).all():
             raise DubitoError(
                 f"A target has {len(boxes)} boxes and {labels.numel()} labels; give a label for each box, and boxes "
                 "as x1, y1, x2, y2 in pixels."
             )
         crowd = torch.as_tensor(target.get("iscrowd", [0] * len(boxes))).bool().cpu()
-        masks = torch.as_tensor(target["masks"]).bool().cpu() if "masks" in target else None
+        masks = torch.as_tensor(target["masks"]).cpu() >= 0.5 if "masks" in target else None
         return cls((size[0], size[1]), boxes.cpu(), labels.long().cpu(), crowd, masks)
 
 
@@ -96,7 +95,8 @@ class ObjectPrediction(Prediction):
     Attributes:
         images: (N,) the image of each.
         boxes: (N, 4) x1, y1, x2, y2 in pixels of an image of ``image_size``.
-        box_covariance: (N, 4, 4) between the draws, plus any that the model predicts.
+        box_covariance: (N, 4, 4) between the draws, plus any that the model predicts, if it ``predicts_spread``. If
+            not, a share of the box's sides is added: a usual one, or what ``calibrate`` learned.
         probs: (N, C) means over all draws. What they lack of 1 is the chance of no object.
         semantic: (N,) the top class's mean probability in the draws that found it.
         spatial: (N,) the mean IoU of those draws with their mean box, or their mean mask.
@@ -117,6 +117,7 @@ class ObjectPrediction(Prediction):
     mask_patches: Tensor | None = None
     mask_windows: Tensor | None = None
     interval_stds: float | None = None
+    predicts_spread: bool = False
 
     @property
     def shape(self) -> torch.Size:
@@ -163,6 +164,14 @@ class ObjectPrediction(Prediction):
         }
         return means if self.image_novelty is None else means | {"novelty": self.image_novelty}
 
+    def check_pixels(self) -> None:
+        """Refuse boxes that the model gave as shares of the image."""
+        if _are_shares(self.boxes[self.confidence >= SURE], self.image_size):
+            raise DubitoError(
+                "All of the detector's boxes lie in the image's first pixel; have it return boxes in pixels, not in "
+                "shares of the image."
+            )
+
     def mask_of(self, index: int) -> Tensor:
         """One object's (H, W) mask, without the memory that all of ``masks`` would take."""
         return self.only(slice(index, index + 1)).masks[0]
@@ -186,3 +195,17 @@ class ObjectPrediction(Prediction):
             box_covariance=self.box_covariance * scale * scale[:, None],
             mask_windows=None if self.mask_windows is None else self.mask_windows * scale,
         )
+
+
+def _as_corners(boxes: Any) -> Tensor:
+    """torchvision's ``BoundingBoxes`` say which form they are in."""
+    if hasattr(boxes, "canvas_size"):
+        from torchvision.transforms.v2.functional import convert_bounding_box_format
+        from torchvision.tv_tensors import BoundingBoxFormat
+
+        boxes = convert_bounding_box_format(boxes, new_format=BoundingBoxFormat.XYXY).as_subclass(Tensor)
+    return torch.as_tensor(boxes).float().reshape(-1, 4)
+
+
+def _are_shares(boxes: Tensor, size: Sequence[int]) -> bool:
+    return min(size) > 2 and bool(len(boxes)) and float(boxes.max()) <= 1.25 and bool((boxes % 1).any())

@@ -143,7 +143,7 @@ class ObjectSummary:
         self, like: Maps, has_masks: bool, least_iou: float, least_score: float, chosen: Callable[[Candidates], Tensor]
     ) -> None:
         self.weight, self.has_masks, self.least_score, self.chosen = 0.0, has_masks, least_score, chosen
-        self.centre = like.like()
+        self.centre, self.predicts_spread = like.like(), False
         classes = Candidates.from_table(like.values, has_masks).probs.shape[-1]
         self.images = [_Observations(classes, has_masks, least_iou) for _ in range(like.shape[1])]
 
@@ -152,9 +152,11 @@ class ObjectSummary:
             for observations, table in zip(self.images, tables, strict=True):
                 candidates = Candidates.from_table(table, self.has_masks)
                 found = candidates.only(self.chosen(candidates))
-                observations.add(
-                    Candidates(found.boxes.clamp(0, 1).cpu(), found.stds.cpu(), found.probs.cpu(), found.masks.cpu())
+                found = Candidates(
+                    found.boxes.clamp(0, 1).cpu(), found.stds.cpu(), found.probs.cpu(), found.masks.cpu()
                 )
+                self.predicts_spread |= bool(found.stds.any())
+                observations.add(found)
         self.weight += len(draws.values)
 
     def result(self) -> ObjectPrediction:
@@ -167,7 +169,7 @@ class ObjectSummary:
                 {name: each[order].float() for name, each in described.items()} | {"images": order * 0 + image}
             )
         joined = {name: torch.cat([part[name] for part in parts]).to(self.centre.device) for name in parts[0]}
-        return ObjectPrediction(batch_size=len(parts), **joined)  # type: ignore[arg-type]
+        return ObjectPrediction(batch_size=len(parts), predicts_spread=self.predicts_spread, **joined)  # type: ignore[arg-type]
 
     def _over_time(self, *_: object) -> None:
         raise DubitoError("Objects are not smoothed over time; use smooth='none'.")

@@ -1,5 +1,6 @@
 """What a predictor learns from data: ``fit`` and ``calibrate``."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -9,23 +10,25 @@ import torch
 from torch import Tensor
 
 from dubito.calibration import Calibration, blank_calibration
-from dubito.calibration.conformal import units_needed
-from dubito.calibration.novelty import Features, check_false_alarm_rate, fit_novelty
-from dubito.calibration.objects import fit_objects
+from dubito.calibration.conformal import check_coverage, check_units, units_needed
+from dubito.calibration.novelty import check_false_alarm_rate, fit_novelty, novelty_sample
+from dubito.calibration.objects import AS_MEASURED, fit_objects
 from dubito.calibration.opinion import OpinionSamples
+from dubito.calibration.seen import TrainingBatches, screened
 from dubito.core.batches import Batch, batches_of, opening_of, repeatable
 from dubito.core.errors import DubitoError
-from dubito.core.prediction import ClassPrediction, Prediction
+from dubito.core.prediction import Prediction
 from dubito.core.protocols import Posterior
 from dubito.core.seeds import borrowed_generators
 from dubito.metrics.matching import Matches, matched
 from dubito.posteriors.dropout import Dropout
+from dubito.predictor.features import feature_stream
 from dubito.predictor.mosaic import TiledBatches
 from dubito.predictor.problem import QUICK_VALUES, FitProblem, Report
 from dubito.predictor.request import Request
 from dubito.predictor.samples import sampled_draws
 from dubito.predictor.targets import BinaryMaskCheck, beside_truth, targets_at_working_size
-from dubito.runners.taps import Capture, Tap, choose_taps
+from dubito.runners.taps import Tap, choose_taps
 from dubito.tasks.objects import ObjectTask
 
 if TYPE_CHECKING:
@@ -46,17 +49,18 @@ def fit(
     if false_alarm_rate is not None:
         check_false_alarm_rate(false_alarm_rate)
     learns = predictor.posterior.learns(predictor.model)
-    train, val = repeatable(train) if learns else train, None if val is None else repeatable(val)
-    train, val = (
-        TiledBatches(train, predictor.tiles_for),
-        None if val is None else TiledBatches(val, predictor.tiles_for),
-    )
-    rest = batches_of(train)
-    opening = opening_of(rest, QUICK_VALUES)
+    recorded, val = TrainingBatches(repeatable(train) if learns else train), None if val is None else repeatable(val)
+    first = opening_of(rest := iter(recorded), QUICK_VALUES)
+    opening = opening_of(iter(TiledBatches(first, predictor.tiles_for)), QUICK_VALUES)
     taps = [] if false_alarm_rate is None else feature_taps(predictor, opening[0].images[:2])
+    if learns and opening[0].targets is not None:
+        _check_labels(predictor.plain(), opening)
     posterior, notes = predictor.posterior, []
     if predictor.task.has_likelihood:
-        problem = FitProblem(predictor, train, opening, val, report)
+        # Only the start of the training images is known yet, which is enough to tell the same set given twice.
+        start = None if val is None else screened(opening_of(batches_of(val), QUICK_VALUES), recorded.record(None))
+        judged = TiledBatches(val, predictor.tiles_for) if val is not None and start and start.is_held_out else None
+        problem = FitProblem(predictor, TiledBatches(recorded, predictor.tiles_for), opening, judged, report)
         posterior, notes = _fitted_posterior(predictor, problem, opening[0].targets is not None, seed), problem.notes
     fitted = (
         predictor.variant() if posterior is predictor.posterior else predictor.unfitted().variant(posterior=posterior)
@@ -64,21 +68,47 @@ def fit(
     if predictor.calibration and not fitted.calibration:
         notes.append("The earlier calibration held for other noise, and is gone; calibrate again.")
     if false_alarm_rate is not None:
-        _learn_novelty(fitted, taps, batches_of(train) if learns else chain(opening, rest), val, false_alarm_rate)
-    vars(predictor).update(vars(fitted), notes=notes)
+        notes += _learn_novelty(
+            fitted, taps, recorded if learns else chain(first, rest), recorded, val, false_alarm_rate
+        )
+    vars(predictor).update(vars(fitted), notes=notes, trained_on=recorded.record(_known(predictor)))
+
+
+def _known(predictor: "Predictor") -> Tensor | None:
+    return getattr(predictor, "trained_on", None)
+
+
+def _check_labels(plain: "Predictor", batches: Iterable[Batch]) -> None:
+    """So that nothing is learned from labels that are numbered wrongly."""
+    check = BinaryMaskCheck()
+    for batch in batches:
+        check.see(batch, plain(batch.images))
+    check.finish()
 
 
 def _learn_novelty(
-    predictor: "Predictor", taps: list[Tap], train: Iterable[Batch], val: Iterable[Any] | None, false_alarm_rate: float
-) -> None:
-    bare, opinions = predictor.unfitted(), OpinionSamples(taps)
-    # Frames of a clip are too alike to set a threshold for other clips.
-    is_clip = val is not None and any(next(batches_of(val)).clips or ())
-    held_out = None if val is None or is_clip else _features(bare, batches_of(val), taps)
-    predictor.novelty = fit_novelty(_features(bare, train, taps, opinions), held_out, false_alarm_rate)
+    predictor: "Predictor",
+    taps: list[Tap],
+    train: Iterable[Batch],
+    recorded: TrainingBatches,
+    val: Iterable[Any] | None,
+    false_alarm_rate: float,
+) -> list[str]:
+    """With notes for the user."""
+    bare, opinions, notes = predictor.unfitted(), OpinionSamples(taps), []
+    sample, held_out = novelty_sample(taps, feature_stream(bare, train, taps, opinions)), None
+    if val is not None:
+        val = screened(val, recorded.record(_known(predictor)))
+        if not val.is_held_out:
+            notes.append(f"{val.overlap()}, so val cannot set the novelty threshold.")
+        # Frames of a few clips are too alike to set a threshold for other clips.
+        elif not val.clips or val.clips + val.loose >= units_needed(1 - false_alarm_rate):
+            held_out = feature_stream(bare, val, taps)
+    predictor.novelty = fit_novelty(taps, sample, held_out, false_alarm_rate)
     # A risk that is already learned goes on reading the second opinion that it was learned with.
     if not (predictor.calibration and predictor.second_opinion):
         predictor.second_opinion = opinions.fit()
+    return notes
 
 
 def _fitted_posterior(predictor: "Predictor", problem: FitProblem, has_labels: bool, seed: int) -> Posterior:
@@ -97,22 +127,45 @@ def _fitted_posterior(predictor: "Predictor", problem: FitProblem, has_labels: b
     return fitted
 
 
-def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None) -> None:
-    if coverage is not None and not 0 < coverage < 1:
-        raise DubitoError(f"coverage is {coverage}; give a share between 0 and 1, such as 0.9.")
-    val, level = TiledBatches(repeatable(val), predictor.tiles_for), coverage or _DEFAULT_COVERAGE
+def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None, is_held_out: bool = True) -> None:
+    """Unless ``val`` is held out, as far as the caller and the predictor know, it gives no coverage and no risk."""
+    check_coverage(coverage)
+    val, notes = repeatable(val), []
+    if is_held_out and (known := _known(predictor)) is not None:
+        val = screened(val, known)
+        is_held_out = val.is_held_out
+        if not is_held_out:
+            problem = f"{val.overlap()}, so they can give no coverage and no risk; calibrate on held-out images."
+            if coverage is not None:
+                raise DubitoError(problem)
+            warnings.warn(problem, stacklevel=3)
+        elif len(val.strays):
+            notes.append(f"{val.overlap()}; calibrate left them out.")
+    tiled = TiledBatches(val, predictor.tiles_for)
+    predictor.calibration = _calibration(predictor, tiled, coverage) if is_held_out else _widening(predictor, tiled)
+    predictor.notes = [*predictor.notes, *notes]
+
+
+def _calibration(predictor: "Predictor", val: Iterable[Batch], coverage: float | None) -> Calibration:
     calibration: Calibration
+    level = coverage or _DEFAULT_COVERAGE
     if isinstance(predictor.task, ObjectTask):
-        calibration, units = fit_objects(_matched(predictor.unfitted(), batches_of(val)), level)
+        calibration, units = fit_objects(_matched(predictor.unfitted().variant(calibration=AS_MEASURED), val), level)
     else:
-        spread = blank_calibration(predictor.task).with_spread(*sampled_draws(predictor, batches_of(val)))
-        calibration, units = spread.completed(_labelled(predictor.variant(calibration=spread), batches_of(val)), level)
-    if calibration.coverage is None and coverage is not None:
-        raise DubitoError(
-            f"A coverage of {coverage:g} needs at least {units_needed(coverage)} independent images or clips, and "
-            f"there are {units}; give more, or ask for less."
-        )
-    predictor.calibration = calibration
+        spread = blank_calibration(predictor.task).with_spread(*sampled_draws(predictor, val))
+        calibration, units = spread.completed(_labelled(predictor.variant(calibration=spread), val), level)
+    if coverage is not None:
+        check_units(coverage, units)
+    return calibration
+
+
+def _widening(predictor: "Predictor", seen: Iterable[Batch]) -> Calibration | None:
+    """What training images can still show. For a detector that is nothing: its calibrated score is itself a risk."""
+    if isinstance(predictor.task, ObjectTask):
+        return None
+    _check_labels(predictor.plain(), seen)
+    spread = blank_calibration(predictor.task).with_spread(*sampled_draws(predictor, seen))
+    return spread.for_training_images()
 
 
 def feature_taps(predictor: "Predictor", images: Tensor) -> list[Tap]:
@@ -129,9 +182,12 @@ def feature_taps(predictor: "Predictor", images: Tensor) -> list[Tap]:
 
 
 def _matched(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tuple[Matches, object]]:
+    check = BinaryMaskCheck()
     for batch in batches:
-        for index, (found, truth) in enumerate(beside_truth(predictor(batch.images), batch)):
+        check.see(batch, prediction := predictor(batch.images))
+        for index, (found, truth) in enumerate(beside_truth(prediction, batch)):
             yield matched(found, truth), batch.clips[index] if batch.clips else None
+    check.finish()
 
 
 def _labelled(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tuple[Prediction, Batch]]:
@@ -141,15 +197,3 @@ def _labelled(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tupl
         check.see(batch, prediction)
         yield prediction, replace(batch, targets=targets_at_working_size(predictor.task, batch, prediction))
     check.finish()
-
-
-def _features(
-    predictor: "Predictor", batches: Iterable[Batch], taps: list[Tap], opinions: OpinionSamples | None = None
-) -> Iterator[Features]:
-    for seed, batch in enumerate(batches):
-        prediction = predictor.run(batch.images, Request(seed, samples=1, capture=(capture := Capture(taps))))
-        if opinions and isinstance(prediction, ClassPrediction) and prediction.map_size:
-            known = batch.targets is not None
-            labels = targets_at_working_size(predictor.task, batch, prediction) if known else prediction.labels
-            opinions.add(capture, labels, prediction.shape[1])
-        yield capture.features

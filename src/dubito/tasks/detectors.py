@@ -18,8 +18,25 @@ _LEAST_SHARE = 0.2  # of the model's own score threshold: noise seldom lifts a p
 
 
 def is_torchvision_detector(model: nn.Module) -> bool:
-    """One whose forward pass is torchvision's own."""
-    return type(model).forward.__module__.startswith("torchvision.models.detection.")
+    """One whose steps are all torchvision's own, so that none of the user's is gone around."""
+    parts = [model, model.roi_heads] if hasattr(model, "roi_heads") else [model]
+    steps = [getattr(type(part), "forward", None) for part in parts]
+    steps.append(getattr(parts[-1], "postprocess_detections", None))
+    return all(getattr(step, "__module__", "").startswith("torchvision.models.detection.") for step in steps)
+
+
+def own_thresholds(model: Any) -> dict[str, float]:
+    """The limits inside a torchvision detector that decide its candidates."""
+    if not is_torchvision_detector(model):
+        return {}
+    if not hasattr(model, "roi_heads"):
+        return {"best anchors kept": _CANDIDATES}
+    heads = model.roi_heads
+    return {
+        "box_score_thresh": heads.score_thresh,
+        "box_nms_thresh": heads.nms_thresh,
+        "rpn_post_nms_top_n_test": model.rpn._post_nms_top_n["testing"],
+    }
 
 
 def torchvision_candidates(model: Any, images: Tensor, with_masks: bool) -> Candidates:
@@ -89,9 +106,11 @@ def _masks(heads: Any, features: Any, chosen: list[_Chosen], sizes: Any) -> list
 
 
 def _one_stage(model: Any, batch: Any, features: list[Tensor]) -> Candidates:
+    from torchvision.models.detection.ssd import SSD
+
     outputs, anchors = model.head(features), torch.stack(model.anchor_generator(batch, features))
     logits = outputs["cls_logits"].float()
-    if "SSD" in type(model.head).__name__:
+    if isinstance(model, SSD):
         probs = F.pad(logits.softmax(2)[..., 1:], (1, 0))
     else:
         probs = logits.sigmoid()

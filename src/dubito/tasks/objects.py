@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dubito.core.boxes import corners_of, frame_of, moved_patches
+from dubito.core.boxes import box_sides, corners_of, frame_of, moved_patches
 from dubito.core.errors import DubitoError
 from dubito.core.float64 import near_float64
 from dubito.core.maps import Maps
+from dubito.core.objects import SURE
 from dubito.core.observations import PATCH, Candidates, ObjectSummary
 from dubito.core.protocols import Task
 from dubito.nn.model_list import ModelList
@@ -19,6 +20,7 @@ from dubito.tasks.detectors import exclusive, is_torchvision_detector, stacked, 
 from dubito.tasks.outputs import named_tensors, pick_tensor
 
 _OUTPUTS = ("logits", "sigmoid_logits", "embeddings")
+_ROUNDING = 0.01
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,11 @@ class ObjectTask(Task):
         parts = {name: each.float() for name, each in named_tensors(output).items()}
         if {"logits", "pred_boxes"} <= parts.keys():
             logits = parts["logits"]
+            if self.outputs == "logits" and logits.shape[2] == 1:
+                raise DubitoError(
+                    "The model gives one logit for each box, which leaves none for 'no object'; give "
+                    "outputs='sigmoid_logits', or --outputs sigmoid_logits."
+                )
             probs = logits.softmax(2)[..., :-1] if self.outputs == "logits" else exclusive(logits.sigmoid())
             return Candidates.of(corners_of(parts["pred_boxes"]), probs)
         if {"boxes", "probs"} <= parts.keys():
@@ -96,14 +103,18 @@ class ObjectTask(Task):
         )
 
     def _from_detections(self, found: Mapping[str, Tensor], frame: Tensor) -> Candidates:
-        if self.classes is None or (found["labels"] >= self.classes).any():
+        labels = found["labels"].long()
+        if (labels < 0).any():
+            raise DubitoError("The model gives negative labels; number its classes from 0, and leave out any padding.")
+        if self.classes is None or (labels >= self.classes).any():
             raise DubitoError("The model gives labels, not probabilities; give classes=, one above its highest label.")
         boxes, patches = found["boxes"].float(), None
         if self.has_masks and "masks" in found:
             masks = found["masks"].float().flatten(1, -2)
             whole = (frame * frame.new_tensor([0, 0, 1, 1])).expand(len(boxes), 4)
             patches = moved_patches(masks, whole, boxes, (PATCH, PATCH)).flatten(1)
-        probs = F.one_hot(found["labels"], self.classes) * found["scores"].float()[:, None]
+            _check_masks_cover_image(masks, patches, boxes, frame)
+        probs = F.one_hot(labels, self.classes) * found["scores"].float()[:, None]
         return Candidates.of(boxes / frame, probs, masks=patches)
 
     def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
@@ -113,6 +124,7 @@ class ObjectTask(Task):
         if not selected.values.isfinite().all():
             raise DubitoError("The model's output holds NaN or infinity; check its weights and the input.")
         if self.outputs != "embeddings":
+            _check_candidates(Candidates.from_table(selected.values, self.has_masks))
             return selected
         draws = [clustered(maps, self.bandwidth) for maps in selected.whole().flatten(0, 1)]
         return Maps(stacked(draws).table().unflatten(0, selected.shape[:2]).to(selected.values.device))
@@ -132,6 +144,35 @@ class ObjectTask(Task):
 
     def each_draw(self, decoded: Maps) -> Tensor:
         raise DubitoError("Draws of objects differ in number, so they cannot be kept; leave draws=True out.")
+
+
+def _check_candidates(found: Candidates) -> None:
+    """What is not as the task reads it would otherwise be dropped or clipped without a word."""
+    for name, values in (("scores", found.probs), ("masks", found.masks)):
+        low, high = map(float, values.aminmax()) if values.numel() else (0, 1)
+        if low < -_ROUNDING or high > 1 + _ROUNDING:
+            raise DubitoError(
+                f"The detector's {name} run from {low:.3g} to {high:.3g}; have it return probabilities from 0 to 1."
+            )
+    sure = found.boxes[found.probs.amax(-1) >= SURE]
+    is_lost = (sure[:, 2:] < sure[:, :2]).any(1) | (sure[:, :2] > 1).all(1)
+    if is_lost.any() and 2 * is_lost.sum() >= len(sure):
+        raise DubitoError(
+            "Most of the detector's boxes end before they begin, or lie outside the image; have it return boxes as "
+            "x1, y1, x2, y2 in pixels, or pred_boxes as centre and size in shares of the image."
+        )
+
+
+def _check_masks_cover_image(masks: Tensor, patches: Tensor, boxes: Tensor, frame: Tensor) -> None:
+    """A small mask may be a coarse one of the image, or one of its box alone. Only the first lies in that box."""
+    if not len(masks) or list(masks.shape[1:]) == frame[:2].flip(0).tolist():
+        return
+    inside = patches.mean(1) * box_sides(boxes / frame)[:, :2].prod(1)
+    if inside.sum() < masks.mean((1, 2)).sum() / 2:
+        raise DubitoError(
+            f"The model's masks of {masks.shape[1]}x{masks.shape[2]} lie mostly outside their boxes; have it paste "
+            "each into a map of the whole image, or use task 'detection'."
+        )
 
 
 class Detection(ObjectTask):

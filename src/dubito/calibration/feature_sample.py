@@ -1,0 +1,149 @@
+"""A sample of the training images' features, and its folds. Neither depends on the order of the images."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dubito.calibration.density import narrowed
+from dubito.calibration.seen import fingerprints
+from dubito.core.batches import Batch
+from dubito.core.seeds import generator
+from dubito.runners.taps import Tap
+
+FOLDS = 5
+_ROWS_A_TILE, _LEAST_ROWS_A_TILE, _ROWS_AN_IMAGE = 128, 16, 512
+_ROWS_KEPT, _TILES_KEPT = 60_000, 20_000
+_THUMBNAIL_SIDE, _THUMBNAIL_VALUES = 8, 64
+_NEIGHBOURS, _NEAR = 8, 0.6
+_GOLDEN = 0x9E3779B97F4A7C15  # its multiples spread evenly over 64 bits
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One image. Its ``key`` is as good as random, but comes from its content, as does the ``thumbnail``."""
+
+    key: int
+    clip: object
+    thumbnail: Tensor
+
+
+class Origins:
+    """Copies of an image get keys of their own, so that they count as often as they come."""
+
+    def __init__(self) -> None:
+        self._met: Counter[int] = Counter()
+
+    def of(self, batch: Batch) -> list[Origin]:
+        keys = []
+        for fingerprint in fingerprints(batch.images).tolist():
+            keys.append((fingerprint + _GOLDEN * self._met[fingerprint]) % 2**64)
+            self._met[fingerprint] += 1
+        clips = batch.clips or [None] * len(keys)
+        return [Origin(*each) for each in zip(keys, clips, _thumbnails(batch.images), strict=True)]
+
+
+@dataclass(frozen=True)
+class TileFeatures:
+    """The (B, D, *) features of tile ``number``, out of ``tiles``, of some images. A whole image is one tile."""
+
+    features: Mapping[Tap, Tensor]
+    origins: Sequence[Origin]
+    number: int = 0
+    tiles: int = 1
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """One tile of one image, with (N, D) ``rows`` for each tap."""
+
+    origin: Origin
+    number: int
+    rows: Sequence[Tensor]
+
+
+def sample_rows(stream: Iterable[tuple[TileFeatures, Sequence[Tensor]]]) -> list[Sampled]:
+    """From (B, cells, D) for each tap: some cells of the images with the lowest keys, in the order of those keys."""
+    kept: list[Sampled] = []
+    cut, held = math.inf, 0
+    for part, cells in stream:
+        most = max(min(_ROWS_AN_IMAGE // part.tiles, _ROWS_A_TILE), _LEAST_ROWS_A_TILE)
+        for index, origin in enumerate(part.origins):
+            if origin.key <= cut:
+                rows = [_some(each[index], most, origin.key, part.number) for each in cells]
+                kept.append(Sampled(origin, part.number, rows))
+                held += _cost(kept[-1])
+        if held > 1.5 * _ROWS_KEPT:
+            kept, cut = _lowest(kept)
+            held = _ROWS_KEPT
+    return _lowest(kept)[0]
+
+
+def folds_of(sample: Sequence[Sampled]) -> np.ndarray:
+    """The fold of each. A clip, the tiles of an image and near copies stay together, so that none judges its like.
+
+    A group that is too large for one fold is cut along the direction in which its images change most.
+    """
+    thumbnails = torch.stack([each.origin.thumbnail for each in sample]).double()
+    loose = [index for index, each in enumerate(sample) if each.origin.clip is None and each.number == 0]
+    runs = dict(zip((sample[index].origin.key for index in loose), _near_copies(thumbnails[loose]), strict=True))
+    groups = defaultdict(list)
+    for index, each in enumerate(sample):
+        origin = each.origin
+        groups[("run", runs.get(origin.key)) if origin.clip is None else ("clip", origin.clip)].append(index)
+    pieces, largest = [], math.ceil(len(sample) / FOLDS)
+    for members in map(np.array, groups.values()):
+        if len(members) > largest:
+            centred = thumbnails[members] - thumbnails[members].mean(0)
+            members = members[(centred @ torch.linalg.eigh(centred.T @ centred)[1][:, -1]).argsort(stable=True)]
+        pieces += np.array_split(members, math.ceil(len(members) / largest))
+    folds, sizes = np.zeros(len(sample), int), np.zeros(FOLDS)
+    for piece in sorted(pieces, key=len, reverse=True):
+        folds[piece] = sizes.argmin()
+        sizes[sizes.argmin()] += len(piece)
+    return folds
+
+
+def _near_copies(thumbnails: Tensor) -> list[int]:
+    """A group for each. Frames lie far nearer to the next than to the eighth nearest; photos of a class do not."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    count = len(thumbnails)
+    if count <= _NEIGHBOURS:
+        return list(range(count))
+    nearest = [torch.cdist(part, thumbnails).topk(_NEIGHBOURS + 1, largest=False) for part in thumbnails.split(256)]
+    distances, others = (torch.cat(parts).numpy() for parts in zip(*nearest, strict=True))
+    reach = _NEAR * distances[:, -1] - 1e-5 * float(thumbnails.abs().max())  # rounding must not link many copies
+    own, places = np.nonzero(distances < np.minimum(reach[:, None], reach[others]))
+    links = coo_array((np.ones(len(own)), (own, others[own, places])), (count, count))
+    return connected_components(links, directed=False)[1].tolist()
+
+
+def _thumbnails(images: Tensor) -> Tensor:
+    """(B, D). Rows of a table have none: they lie close together without being copies."""
+    if images.ndim not in (4, 5):
+        return torch.zeros(len(images), 1)
+    small = F.interpolate(images.detach().cpu().float(), _THUMBNAIL_SIDE, mode="area")
+    return narrowed(small.flatten(1), _THUMBNAIL_VALUES)
+
+
+def _some(cells: Tensor, most: int, *key: int) -> Tensor:
+    picked = cells if len(cells) <= most else cells[generator(*key).permutation(len(cells))[:most]]
+    return picked.to("cpu", copy=True)
+
+
+def _cost(sampled: Sampled) -> int:
+    return max(_ROWS_KEPT // _TILES_KEPT, *map(len, sampled.rows))
+
+
+def _lowest(sample: list[Sampled]) -> tuple[list[Sampled], float]:
+    """As many as there is room for, and the key above which no later one could be among them."""
+    sample = sorted(sample, key=lambda each: (each.origin.key, each.number))
+    count = int(np.searchsorted(np.cumsum([_cost(each) for each in sample]), _ROWS_KEPT)) + 1
+    return sample[:count], sample[count - 1].origin.key if count <= len(sample) else math.inf
