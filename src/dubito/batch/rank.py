@@ -106,7 +106,9 @@ class RankJob(Job):
 
     def _scores(self) -> dict[str, object]:
         """Whether the predictor gives each."""
-        has_risk = self.predictor.task.name != "regression" and self.predictor.calibration
+        calibration = self.predictor.calibration
+        is_held_out = calibration and not getattr(calibration, "on_training_images", False)
+        has_risk = self.predictor.task.name != "regression" and is_held_out
         return {
             "risk": has_risk,
             "total": 1,

@@ -87,4 +87,8 @@ def _as_json(value: Any) -> Any:
     """JSON has no NaN. The last digits would only tell in which order the sums were added."""
     if isinstance(value, dict):
         return {key: _as_json(part) for key, part in value.items()}
-    return type(value)(float(f"{value:.10g}")) if math.isfinite(value) else None
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.10g}") if math.isfinite(value) else None

@@ -2,19 +2,17 @@
 
 import gc
 import inspect
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import wraps
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dubito.cli.sources import model_files
+from dubito.core import files
 from dubito.core.errors import DubitoError
-from dubito.core.files import check_writable, replacing
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
@@ -138,17 +136,14 @@ def parse_size(text: str) -> tuple[int, ...]:
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
-    check_writable(path, "file")
+    files.check_writable(path, "file")
     if path.exists() and not overwrite:
         raise DubitoError(f"{path} already exists; add --overwrite to replace it, or choose another place.")
 
 
 def keep_earlier(path: Path, overwrite: bool) -> None:
     """Unless ``overwrite``, a file that is at ``path`` already is kept under a numbered name."""
-    if path.is_file() and not overwrite:
-        kept = next(each for number in count(1) if not (each := path.with_suffix(f".{number}{path.suffix}")).exists())
-        with replacing(kept) as partial:
-            shutil.copy2(path, partial)
+    if not overwrite and (kept := files.keep_earlier(path)):
         print(f"The earlier {path} is kept as {kept}.")
 
 

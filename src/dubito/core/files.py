@@ -2,12 +2,13 @@
 
 import errno
 import os
+import shutil
 import tempfile
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -51,6 +52,16 @@ def _why_full(path: Path) -> OSError | None:
     except OSError as error:
         return error if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else None
     return None
+
+
+def keep_earlier(path: Path) -> Path | None:
+    """Copy a file that is at ``path`` already to a numbered name, and give that."""
+    if not path.is_file():
+        return None
+    kept = next(each for number in count(1) if not os.path.lexists(each := path.with_suffix(f".{number}{path.suffix}")))
+    with replacing(kept) as partial:
+        shutil.copy2(path, partial)
+    return kept
 
 
 def resume_folder(path: Path) -> Path:
