@@ -69,9 +69,9 @@ def test_each_kind_of_file_gives_the_same_maps_on_its_own_axes(run, model, name)
 
 
 def test_slices_are_the_last_axis_of_nifti_and_the_pages_of_a_tiff(tmp_path):
-    save(tmp_path / "a.nii", scan()), save(tmp_path / "a.tif", scan())
-    assert (read_pixels(tmp_path / "a.nii")[3][..., 0] == scan()[:, :, 3]).all()
-    assert (read_pixels(tmp_path / "a.tif")[3][..., 0] == scan()[3]).all()
+    save(tmp_path / "a.nii", 16 * scan()), save(tmp_path / "a.tif", 16 * scan())
+    assert (read_pixels(tmp_path / "a.nii")[3][..., 0] == 16 * scan()[:, :, 3]).all()
+    assert (read_pixels(tmp_path / "a.tif")[3][..., 0] == 16 * scan()[3]).all()
 
 
 def test_channels_are_not_taken_for_slices(run, model):
@@ -96,8 +96,7 @@ def test_twelve_bits_with_their_range_are_the_same_picture(run, model):
     run(f"predict a.png {model('flat')} --pixel-range 0,4095 --out out")
     assert (np.load("out/a.npz")["labels"] == (scan(shape=(20, 30)) > 2047)).all()
     assert np.asarray(Image.open("out/a.overlay.jpg"))[:300, :480].mean() > 60
-    with pytest.warns(UserWarning, match="--pixel-range 0,4095"):
-        run(f"predict a.png {model('flat')} --out dark")
+    assert "0,4095 for 12-bit data" in run(f"predict a.png {model('flat')} --out dark", status=1)
     assert (read_image(np.full((2, 2), 200, np.uint8), (0, 4095)) == 200).all()
 
 
@@ -156,7 +155,7 @@ def test_two_stacks_in_one_file_are_refused_and_a_preview_is_passed_over(tmp_pat
         read_pixels(tmp_path / "two.tif")
     with tifffile.TiffWriter(tmp_path / "a.tif") as file:
         file.write(scan()[0]), file.write(scan()[0, ::2, ::2], subfiletype=1)
-    assert (read_pixels(tmp_path / "a.tif")[..., 0] == scan()[0]).all()
+    assert (read_pixels(tmp_path / "a.tif", (0, 1))[..., 0] == (scan()[0] > 0)).all()
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i2", "i4", "i8", "u4"])
@@ -168,7 +167,7 @@ def test_every_number_type_of_a_tiff(tmp_path, dtype, order):
 
 
 def test_a_mask_is_laid_on_its_image_in_space(tmp_path):
-    save(tmp_path / "images/a.nii", scan()), (tmp_path / "masks").mkdir()
+    save(tmp_path / "images/a.nii", 16 * scan()), (tmp_path / "masks").mkdir()
     mask = nibabel.Nifti1Image((scan() > 2047).astype(float), AFFINE, dtype=np.int16)  # stored with a slope
     nibabel.save(mask.as_reoriented([[2, -1], [0, 1], [1, -1]]), tmp_path / "masks/a.nii")
     assert (open_split(tmp_path, None)[0].target == (scan() > 2047)).all()
@@ -178,7 +177,7 @@ def test_a_mask_is_laid_on_its_image_in_space(tmp_path):
 
 
 def test_a_mask_of_0_and_65535_is_black_and_white(tmp_path):
-    save(tmp_path / "images/a.tif", scan()[0]), save(tmp_path / "masks/a.tif", (scan()[0] > 99) * np.uint16(65535))
+    save(tmp_path / "images/a.tif", 16 * scan()[0]), save(tmp_path / "masks/a.tif", (scan()[0] > 99) * np.uint16(65535))
     assert (open_split(tmp_path, None)[0].target == (scan()[0] > 99)).all()
 
 

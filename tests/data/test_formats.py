@@ -99,11 +99,9 @@ def test_every_sample_file_equals_opencv(real_data):
 
 
 def test_what_would_be_misread_is_refused(tmp_path):
-    tifffile.imwrite(tmp_path / "planes.tif", np.stack([DEEP] * 3), photometric="rgb", planarconfig="separate")
     tifffile.imwrite(tmp_path / "negative.tif", DEEP, photometric="miniswhite")
-    for path in tmp_path.iterdir():
-        with pytest.raises(DubitoError, match="16-bit TIFF"):
-            read_image(path)
+    with pytest.raises(DubitoError, match="16-bit TIFF"):
+        read_image(tmp_path / "negative.tif")
     cv2.imwrite(str(tmp_path / "mask.png"), np.ones((2, 2, 3), np.uint16))
     with pytest.raises(DubitoError, match="16-bit colour"):
         MaskReader(None, VOC_COLOURS)(tmp_path / "mask.png")

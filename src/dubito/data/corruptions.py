@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 
 from dubito.core.labels import IGNORE
+from dubito.core.opencv import cv2
 
 Change = Callable[[np.ndarray, float, np.random.Generator], np.ndarray]
 

@@ -4,21 +4,21 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import cv2
-
 from dubito.core.errors import DubitoError
+from dubito.core.opencv import cv2
 from dubito.data.images import ImageSource
+from dubito.data.ranges import PixelRange
 from dubito.data.video import VideoReader
 
 VideoSource = str | Path | int | Iterable[ImageSource]
 
 
-def timed_frames(source: VideoSource) -> Iterator[tuple[ImageSource, float | None]]:
+def timed_frames(source: VideoSource, pixel_range: PixelRange = None) -> Iterator[tuple[ImageSource, float | None]]:
     """The frames of a file, a camera or an iterable, each with its time in seconds if it has one."""
     if isinstance(source, int):
         yield from _camera(source)
     elif isinstance(source, (str, Path)):
-        with VideoReader(source) as video:
+        with VideoReader(source, pixel_range) as video:
             yield from ((frame.image, frame.time) for frame in video)
     else:
         yield from ((frame, None) for frame in source)

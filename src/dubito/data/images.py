@@ -2,12 +2,10 @@
 
 import struct
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-import cv2
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
@@ -16,56 +14,45 @@ from tifffile import TiffFileError
 
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.limits import MAX_PIXELS, check_size
-from dubito.data.tiffs import is_tiff, opened_tiff
+from dubito.core.opencv import cv2
+from dubito.data.ranges import PixelRange, in_range
+from dubito.data.tiffs import NO_DATA_TAG, TiffContent, check_no_data_value, is_tiff, opened_tiff
 
 ImageSource = str | Path | Image.Image | np.ndarray
-PixelRange = Sequence[float] | None
-"""The stored values of black and of white, where they are not the ends of the type's range."""
+
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 
 
 def read_image(source: ImageSource, pixel_range: PixelRange = None) -> np.ndarray:
     """An upright (H, W, 3) RGB array: uint8, uint16 for 16-bit sources, or else float32 in 0..1.
 
-    Grey is repeated and alpha is dropped. An array that is already in this form is not copied.
+    Grey is repeated and alpha is dropped. An array that is already in this form is not copied. Values that fill a
+    sliver of their type's range need a ``pixel_range``, and pixels that are marked as missing are refused.
     """
     if isinstance(source, np.ndarray):
         return _as_rgb(source, pixel_range, "The array")
     if isinstance(source, Image.Image):
         name = getattr(source, "filename", "") or "The image"
         with decoding(name):
+            if isinstance(source, TiffImageFile) and NO_DATA_TAG in source.tag_v2:
+                check_no_data_value(np.asarray(source), source.tag_v2[NO_DATA_TAG], len(source.getbands()), name)
             return _as_rgb(_upright_pixels(source), pixel_range, name)
     if not isinstance(source, str | Path):
         raise DubitoError(f"Got a {type(source).__name__} as an image. Pass a path, a PIL image or an array.")
-    with open_image(source) as image:
-        _check_tiff(image, source)
-        if is_16_bit_colour(image):
-            image.load()  # Pillow keeps only the high byte, but explains damage where OpenCV does not.
-            bgr = cv2.imdecode(np.fromfile(source, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
-            return in_range(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB), pixel_range, source)  # type: ignore[arg-type]
-        is_packed = isinstance(image, TiffImageFile) and image.tag_v2.get(ExifTags.Base.BitsPerSample) == (12,)
-        return _as_rgb(_upright_pixels(image), pixel_range or ((0, 4095) if is_packed else None), source)
-
-
-def in_range(pixels: np.ndarray, pixel_range: PixelRange, name: str | Path) -> np.ndarray:
-    """Stored values in a type whose range is theirs. ``pixel_range`` clips, and is not for 8-bit images."""
-    if pixels.dtype.kind == "b":
-        return pixels * np.uint8(255)
-    if pixels.dtype == np.uint8 or (pixels.dtype.kind == "u" and pixels.itemsize == 2 and not pixel_range):
-        return np.require(pixels, f"u{pixels.itemsize}", ["C", "W"])
-    if pixels.dtype.kind not in "uif":
-        raise DubitoError(f"{name} holds values of type {pixels.dtype}. Convert it to plain integers or floats.")
-    low, high = pixels.min(), pixels.max()
-    if not np.isfinite([low, high]).all():
-        raise DubitoError(f"{name} holds {pixels.dtype} values that are NaN or infinite. Replace them.")
-    if pixel_range:
-        scaled = np.subtract(pixels, pixel_range[0], dtype=np.float32, order="C")
-        return np.divide(scaled, pixel_range[1] - pixel_range[0], out=scaled).clip(0, 1, out=scaled)
-    if pixels.dtype.kind == "f" and low >= 0 and high <= 1:
-        return np.require(pixels, np.float32, ["C", "W"])
-    raise DubitoError(
-        f"{name} holds {pixels.dtype} values from {low} to {high}. Say which are black and white, as in training, "
-        "with --pixel-range LOW,HIGH (pixel_range= in Python), or convert it to uint8, uint16 or floats in 0..1."
-    )
+    with _flat_tiff(source) as tiff:
+        if tiff and tiff.is_negative:
+            raise DubitoError(f"{source} is a {tiff.page.bitspersample}-bit TIFF with 0 as white. Save it as PNG.")
+        pixel_range = pixel_range or (tiff.own_range if tiff else None)
+        if tiff and tiff.needs_tifffile:
+            pixels = turn_upright(tiff.read_flat(), tiff.orientation)
+            tiff.check_no_gaps(lambda: pixels)
+            return _as_rgb(np.atleast_3d(pixels)[..., :3], pixel_range, source)
+        with _by_pillow(source, tiff) as image:
+            is_deep = is_16_bit_colour(image)
+            pixels = _deep_colours(image, source) if is_deep else _upright_pixels(image)
+            if tiff:  # its own reader may lack the codec
+                tiff.check_no_gaps(lambda: pixels if is_deep and not tiff.page.extrasamples else np.asarray(image))
+            return _as_rgb(pixels, pixel_range, source)
 
 
 def is_stack(path: str | Path) -> bool:
@@ -92,21 +79,25 @@ def to_float(image: np.ndarray) -> np.ndarray:
 @contextmanager
 def open_image(path: str | Path) -> Iterator[Image.Image]:
     """A single image with only its header read. A failure to decode it inside the block names the file."""
-    with _opened(path) as image:
-        pages = getattr(image, "n_frames", 1)
-        has_previews = pages > 1 and (image.format == "MPO" or (is_tiff(path) and not is_stack(path)))
-        if pages > 1 and not has_previews:
-            raise DubitoError(f"{path} holds {pages} pages or frames, not one. Save each as its own file.")
-        yield image
+    with _flat_tiff(path) as tiff:
+        if tiff and tiff.needs_tifffile:
+            yield _as_pillow(turn_upright(tiff.read_flat(), tiff.orientation), path)
+        else:
+            with _by_pillow(path, tiff) as image:
+                yield image
 
 
 def read_header(path: Path) -> tuple[tuple[int, int], int]:
     """The upright (H, W) of an image file and its EXIF orientation, without decoding the pixels."""
-    with open_image(path) as image:
-        # The PNG class's own method would decode everything to look for a misplaced tag.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-        sideways = orientation in (5, 6, 7, 8) and image.format != "TIFF"  # TIFF sizes come upright.
-        return (image.size if sideways else (image.height, image.width)), orientation
+    with _flat_tiff(path) as tiff:
+        if tiff and tiff.needs_tifffile:
+            height, width = tiff.size
+            return ((width, height) if tiff.orientation in _SIDEWAYS else (height, width)), tiff.orientation
+        with _by_pillow(path, tiff) as image:
+            # The PNG class's own method would decode everything to look for a misplaced tag.
+            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+            sideways = orientation in _SIDEWAYS and image.format != "TIFF"  # TIFF sizes come upright.
+            return (image.size if sideways else (image.height, image.width)), orientation
 
 
 def load_orientation(image: Image.Image) -> int:
@@ -117,7 +108,7 @@ def load_orientation(image: Image.Image) -> int:
 
 def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """A view of stored (H, W, ...) pixels as an EXIF orientation says they are to be shown."""
-    if orientation in (5, 6, 7, 8):
+    if orientation in _SIDEWAYS:
         pixels = pixels.swapaxes(0, 1)
     if orientation in (2, 3, 6, 7):
         pixels = pixels[:, ::-1]
@@ -127,18 +118,25 @@ def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
-    if is_tiff(path):
-        with decoding(path), suppress(TiffFileError), opened_tiff(path) as content:
+def _flat_tiff(path: str | Path) -> Iterator[TiffContent | None]:
+    """None for a stack, and for a file of another format under any name. Any failure inside names the file."""
+    with decoding(path), ExitStack() as stack:
+        content = None
+        with suppress(TiffFileError):
+            content = stack.enter_context(opened_tiff(path)) if is_tiff(path) else None
+        if content:
             check_size(content.size, path)
-            if content.needs_tifffile and not content.is_volume:
-                values = content.read()[0]
-                is_small = values.dtype.kind != "f" and np.abs(values).max() < 2**31
-                yield Image.fromarray(values.astype(np.int32 if is_small else np.float32))
-                return
+        yield content if content and not content.is_volume else None
+
+
+@contextmanager
+def _by_pillow(path: str | Path, tiff: TiffContent | None) -> Iterator[Image.Image]:
     # Given a path, Pillow maps uncompressed TIFFs into memory, and then scrambles rotated ones.
-    with decoding(path), Path(path).open("rb") as file, Image.open(file) as image:
+    with Path(path).open("rb") as file, Image.open(file) as image:
         check_size(image.size[::-1], path)
+        has_previews = tiff or image.format == "MPO"
+        if not has_previews and (pages := getattr(image, "n_frames", 1)) > 1:
+            raise DubitoError(f"{path} holds {pages} pages or frames, not one. Save each as its own file.")
         yield image
 
 
@@ -174,14 +172,19 @@ def decoding(name: str | Path) -> Iterator[None]:
         raise DubitoError(f"{name} is damaged ({first_line(error)}). Copy or export it again.") from error
 
 
-def _check_tiff(image: Image.Image, name: str | Path) -> None:
-    """Refuses two 16-bit layouts that Pillow and OpenCV misread without a word."""
-    tags: Mapping[int, Any] = image.tag_v2 if isinstance(image, TiffImageFile) else {}
-    is_planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
-    is_inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
-    if 16 in tags.get(ExifTags.Base.BitsPerSample, ()) and (is_planar or is_inverted):
-        layout = "a plane for each colour" if is_planar else "0 as white"
-        raise DubitoError(f"{name} is a 16-bit TIFF with {layout}. Save it as PNG.")
+def _as_pillow(values: np.ndarray, name: str | Path) -> Image.Image:
+    if values.ndim == 3 and values.dtype != np.uint8:
+        raise DubitoError(f"{name} has {values.shape[2]} bands of {values.dtype}. Save the map as one band.")
+    if values.ndim == 3:
+        return Image.fromarray(values[..., :3])
+    is_small = values.dtype.kind != "f" and np.abs(values).max() < 2**31
+    return Image.fromarray(values.astype(np.int32 if is_small else np.float32))
+
+
+def _deep_colours(image: Image.Image, path: str | Path) -> np.ndarray:
+    image.load()  # Pillow keeps only the high byte, but explains damage where OpenCV does not.
+    bgr = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+    return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)  # type: ignore[arg-type]
 
 
 def is_16_bit_colour(image: Image.Image) -> bool:
@@ -197,8 +200,11 @@ def _upright_pixels(image: Image.Image) -> np.ndarray:
     if not image.mode.startswith(("I", "F")) and image.mode != "RGB":
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     pixels = np.asarray(image)
-    if image.mode == "I" and pixels.min() >= 0 and pixels.max() <= 65535:  # 16 bits held in 32
-        pixels = pixels.astype(np.uint16)
+    if image.mode == "I":  # it holds 16 bits in 32
+        if isinstance(image, TiffImageFile) and image.tag_v2.get(ExifTags.Base.BitsPerSample) == (16,):
+            pixels = pixels.astype(np.int16)
+        elif pixels.min() >= 0 and pixels.max() <= 65535:
+            pixels = pixels.astype(np.uint16)
     return turn_upright(pixels, orientation)
 
 
@@ -210,5 +216,10 @@ def _as_rgb(pixels: np.ndarray, pixel_range: PixelRange, name: str | Path) -> np
         )
     check_size(pixels.shape[:2], name)
     pixels = np.atleast_3d(pixels)
-    pixels = in_range(pixels[..., : 3 if pixels.shape[2] >= 3 else 1], pixel_range, name)
-    return pixels if pixels.shape[2] == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+    return in_colour(in_range(pixels[..., : 3 if pixels.shape[2] >= 3 else 1], pixel_range, name))
+
+
+def in_colour(pixels: np.ndarray) -> np.ndarray:
+    """(H, W, channels) values with grey repeated, and any other channels as they are."""
+    pixels = np.ascontiguousarray(pixels)
+    return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.shape[2] == 1 else pixels

@@ -1,11 +1,9 @@
 """From an image as it was read to the tensor that a model takes."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -14,14 +12,12 @@ from torch import Tensor
 from dubito.core.errors import DubitoError
 from dubito.core.limits import check_size
 from dubito.core.maps import resized
-from dubito.data.images import PixelRange, to_float
+from dubito.core.opencv import cv2
+from dubito.data.images import to_float
+from dubito.data.ranges import PixelRange
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LUMA = (0.299, 0.587, 0.114)
-_NEARLY_BLACK = (
-    "A 16-bit image uses only 12 bits, so the model sees it as nearly black. State its range as in training: "
-    "--pixel-range 0,4095 (pixel_range= in Python), or 0,65535 to keep it so."
-)
 
 
 @dataclass(frozen=True)
@@ -32,12 +28,13 @@ class Preprocess:
         size: The working (H, W), or three lengths for volumes, or None to keep each image's own.
         mean: One value for each channel; a single one means that the model takes grey images.
         crop: For classifiers: keep the aspect ratio and this share of the image about its centre.
-        crop_mode: With ``crop``: ``"squash"`` gives up the aspect ratio, and ``"border"`` pads the shorter side.
-            ``"floor"`` puts an uneven centre half a pixel earlier, as transformers does.
+        crop_mode: With ``crop``: ``"squash"`` gives up the aspect ratio, and ``"border"`` pads the shorter side,
+            as ``"pad"`` does in black. ``"floor"`` puts an uneven centre half a pixel earlier, as transformers does.
         multiple: With ``keep_aspect``: both sides are rounded to a multiple of this.
         bgr: The model takes blue first. ``mean`` and ``std`` are in its order.
         keep_aspect: ``size`` is the length of the shorter side, and the limit of the longer.
         pixel_range: The stored values of black and white. It is applied as a file is read.
+        refusal: Why images cannot be prepared as the model's library does it.
     """
 
     size: Sequence[int] | None = None
@@ -50,6 +47,7 @@ class Preprocess:
     crop_mode: str | None = None
     multiple: int | None = None
     bgr: bool = False
+    refusal: str | None = None
 
     def __post_init__(self) -> None:
         if not self.mean or len(self.std) != len(self.mean) or min(self.std) <= 0:
@@ -71,8 +69,8 @@ class Preprocess:
 
     def scaled(self, image: np.ndarray) -> Tensor:
         """The (1, channels, *) image at the working size, in 0..1."""
-        if image.dtype == np.uint16 and 0 < image.max() < 2**12:
-            warnings.warn(_NEARLY_BLACK, stacklevel=1)
+        if self.refusal:
+            raise DubitoError(self.refusal)
         # Bytes resize several times as fast as floats.
         pixels = torch.from_numpy(np.array(image if image.dtype == np.uint8 else to_float(image), order="C"))
         pixels = self._resized(pixels.movedim(-1, 0)[None])
@@ -85,7 +83,8 @@ class Preprocess:
             images = (images * images.new_tensor(_LUMA).view(3, *across)).sum(1, keepdim=True)
         elif channels != len(self.mean) and (channels, len(self.mean)) != (1, 3):
             raise DubitoError(
-                f"The input has {channels} channels, and mean and std are for {len(self.mean)}; give one for each."
+                f"The input has {channels} channels, and mean and std are for {len(self.mean)}; give one for each. "
+                "Images are read as grey or RGB: for other bands, call the predictor on a tensor."
             )
         mean, std = images.new_tensor([self.mean, self.std]).view(2, -1, *across)
         return ((images.flip(1) if self.bgr else images) - mean).div_(std)
@@ -136,7 +135,7 @@ class Preprocess:
         if self.crop_mode == "squash":
             return frame
         scales = frame[0] / source[0], frame[1] / source[1]
-        if self.crop_mode == "border":
+        if self.crop_mode in ("border", "pad"):
             return tuple(max(1, round(length * min(scales))) for length in source)
         return tuple(int(length * max(scales) + 1e-6) for length in source)
 

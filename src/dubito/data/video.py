@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import av
-import cv2
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 
 from dubito.core.errors import DubitoError
+from dubito.core.opencv import cv2
+from dubito.data.images import to_uint8
+from dubito.data.ranges import PixelRange, check_16_bits, in_range
 
 # FFmpeg would also play text files, single images and playlists that point at the network.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,asf,flv,ogg,mxf,gif,h264,hevc,mpegvideo,yuv4mpegpipe"
@@ -38,11 +40,12 @@ class VideoReader:
     """One pass over a video's frames. A damaged file gives every frame that decodes, and then an error.
 
     `fps` is the average rate. `frame_count` is what the file declares, or None; `likely_count` goes by the declared
-    length where it is None. `decoded` counts the frames so far.
+    length where it is None. `decoded` counts the frames so far. `pixel_range` is for grey and RGB video of more than
+    8 bits, as machine cameras record it, and has the meaning that it has for an image.
     """
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Path, pixel_range: PixelRange = None) -> None:
+        self.path, self._pixel_range = Path(path), pixel_range
         try:
             self._container = av.open(self.path.absolute(), options={"format_whitelist": _CONTAINERS}, **_ANY_TAGS)
         except OSError as error:
@@ -88,7 +91,7 @@ class VideoReader:
         """Those that are not wanted are still decoded, since only that numbers every frame for certain."""
         reformatter = VideoReformatter()
         count, time, origin = 0, -1 / self.fps, None
-        damage = None
+        damage, knows_range = None, bool(self._pixel_range)
         for frame in self._decode():
             if isinstance(frame, str):
                 damage = damage or f"{frame} after {count} frames ({max(time, 0):.2f} s)"
@@ -102,22 +105,38 @@ class VideoReader:
                 time += 1 / self.fps
                 origin = None if frame.time is None else frame.time - time
             self.decoded = count + 1
+            if not knows_range:  # By the first frame that shows anything: a later one may well be dark.
+                knows_range = self._check_range(frame, reformatter)
             if is_wanted(count):
                 yield Frame(self._as_shown(frame, reformatter), count, time)
             count += 1
         if damage or not count:
             raise DubitoError(f"{self.path} {damage or 'has no frames'}. Copy or export it again.")
 
+    def _check_range(self, frame: av.VideoFrame, reformatter: VideoReformatter) -> bool:
+        """Whether ``frame`` settles that the values fill their type."""
+        if _raw_bits(frame) != 16:
+            return True
+        check_16_bits(values := self._converted(frame, reformatter, "rgb48le"), self.path)
+        return bool(values.any())
+
     def _as_shown(self, frame: av.VideoFrame, reformatter: VideoReformatter) -> np.ndarray:
+        if self._pixel_range and (bits := _raw_bits(frame)):
+            widened = [value * 65535 / (2**bits - 1) for value in self._pixel_range]
+            rgb = to_uint8(in_range(self._converted(frame, reformatter, "rgb48le"), widened, self.path))
+        else:
+            rgb = self._converted(frame, reformatter, "rgb24")
+        return np.ascontiguousarray(_upright(rgb, frame))
+
+    def _converted(self, frame: av.VideoFrame, reformatter: VideoReformatter, layout: str) -> np.ndarray:
         width = max(1, round(frame.width * self._pixel_aspect))
         try:
-            rgb = reformatter.reformat(frame, width, format="rgb24", interpolation=_EXACT).to_ndarray()
+            return reformatter.reformat(frame, width, format=layout, interpolation=_EXACT).to_ndarray()
         except av.FFmpegError as error:
             raise DubitoError(
                 f"{self.path} has frames that FFmpeg cannot turn into RGB ({error.strerror}). "
                 "Export it with BT.709 colours."
             ) from error
-        return np.ascontiguousarray(_upright(rgb, frame))
 
     def _decode(self) -> Iterator[av.VideoFrame | str]:
         """Frames, and a few words in their place wherever some are lost."""
@@ -154,6 +173,13 @@ class VideoReader:
         return f"{declared:.2f} s" if declared - seconds > max(0.25, 3 / self.fps) else None
 
 
+def _raw_bits(frame: av.VideoFrame) -> int | None:
+    """The depth of grey or RGB values of 9 to 16 bits. The range of YUV is fixed by its standard."""
+    components = frame.format.components
+    is_raw = frame.format.is_rgb or len(components) == 1
+    return components[0].bits if is_raw and 8 < components[0].bits <= 16 else None
+
+
 def _upright(pixels: np.ndarray, frame: av.VideoFrame) -> np.ndarray:
     """By the whole display matrix: `frame.rotation` takes a mirror image for half a turn."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
@@ -172,10 +198,12 @@ class VideoWriter:
     The first frame sets the size, padded to even. `fps` only sets how long the last frame shows.
     """
 
-    def __init__(self, path: str | Path, fps: float) -> None:
+    def __init__(self, path: str | Path, fps: float, *, overwrite: bool = False) -> None:
         if not 0 < fps < float("inf"):
             raise DubitoError(f"Cannot write {path} at {fps} frames a second. Give a positive rate.")
         self.path = Path(path)
+        if self.path.is_file() and self.path.stat().st_size and not overwrite:
+            raise DubitoError(f"{path} exists. Give another name, or overwrite=True to replace it.")
         self._container = av.open(self.path.absolute(), "w", format="mp4", container_options={"movflags": "+faststart"})
         # With reordered frames, mp4 misstates the length of a video whose rate varies.
         self._stream = self._container.add_stream(

@@ -12,7 +12,8 @@ import numpy as np
 from dubito.core.errors import DubitoError, needs
 from dubito.core.limits import check_size
 from dubito.data.files import is_nifti
-from dubito.data.images import ImageSource, PixelRange, decoding, in_range, is_stack, read_image
+from dubito.data.images import ImageSource, decoding, in_colour, is_stack, read_image
+from dubito.data.ranges import PixelRange, in_range
 from dubito.data.tiffs import opened_tiff
 
 
@@ -28,13 +29,12 @@ class Volume:
 
     def __getitem__(self, index: int) -> np.ndarray:
         """One (H, W, channels) slice. Grey is repeated, as in any image."""
-        values = self.voxels[(slice(None),) * self.slice_axis + (index,)]
-        return read_image(values) if values.shape[2] == 1 else np.ascontiguousarray(values)
+        return in_colour(self.voxels[(slice(None),) * self.slice_axis + (index,)])
 
     def picture(self, index: int) -> np.ndarray:
         """One slice in RGB: its own colours, or else its first channel in grey."""
         values = self[index]
-        return values if values.shape[2] == 3 else read_image(values[..., 0])
+        return values if values.shape[2] == 3 else in_colour(values[..., :1])
 
 
 Pixels = np.ndarray | Volume
@@ -55,7 +55,12 @@ def slice_axis_of(path: str | Path) -> int:
 def read_pixels(source: ImageSource, pixel_range: PixelRange = None) -> Pixels:
     """An image as ``read_image`` gives it, or the volume in a file."""
     if isinstance(source, str | Path) and is_volume(source):
-        return Volume(in_range(stored_voxels(source), pixel_range, source), slice_axis_of(source))
+        voxels = stored_voxels(source)
+        if not is_nifti(source):
+            with decoding(source), opened_tiff(source) as content:
+                content.check_no_gaps(lambda: voxels)
+                pixel_range = pixel_range or content.own_range
+        return Volume(in_range(voxels, pixel_range, source), slice_axis_of(source))
     return read_image(source, pixel_range)
 
 

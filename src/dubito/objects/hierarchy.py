@@ -4,10 +4,10 @@ import heapq
 from dataclasses import dataclass
 from itertools import product
 
-import cv2
 import numpy as np
 
 from dubito.core.errors import needs
+from dubito.core.opencv import cv2
 
 _CELLS = 400
 # Colour is as sharp inside an object as around it, so boundaries of regions below this share of the image count less.

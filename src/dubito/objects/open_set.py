@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 
-import cv2
 import numpy as np
 import torch
 
 from dubito.core.boxes import box_iou
 from dubito.core.errors import DubitoError
 from dubito.core.objects import ObjectPrediction
-from dubito.data.images import ImageSource, PixelRange, read_image, to_uint8
+from dubito.core.opencv import cv2
+from dubito.data.images import ImageSource, read_image, to_uint8
+from dubito.data.ranges import PixelRange
 from dubito.mcmc import anneal
 from dubito.objects.hierarchy import Hierarchy, build_hierarchy, colour_boundaries
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 
-import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from dubito.core.errors import DubitoError
 from dubito.core.maps import resized
+from dubito.core.opencv import cv2
 
 Flow = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From the previous and the current (H, W, 3) uint8 RGB frame, the (h, w, 2) offsets (dx, dy) in its own pixels

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-import cv2
 import numpy as np
 from numpy.random import default_rng
 
 from dubito.core.errors import DubitoError
+from dubito.core.opencv import cv2
 from dubito.data.render import scenery
 from dubito.data.render.camera import Camera, backward_flow
 from dubito.data.render.raster import Canvas, warp

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from math import ceil, floor, hypot, log
 
-import cv2
 import numpy as np
 
+from dubito.core.opencv import cv2
 from dubito.data.render.camera import Camera
 from dubito.data.render.texture import Texture
 

@@ -1,9 +1,9 @@
 """Textures for everything that stands still."""
 
-import cv2
 import numpy as np
 from numpy.random import Generator
 
+from dubito.core.opencv import cv2
 from dubito.data.render.texture import Texture, noise
 
 TILE = 36.0

@@ -2,9 +2,10 @@
 
 import math
 
-import cv2
 import numpy as np
 from numpy.typing import ArrayLike
+
+from dubito.core.opencv import cv2
 
 Point = tuple[float, float]
 
