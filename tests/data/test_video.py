@@ -206,6 +206,39 @@ def test_writer_never_fails_silently(tmp_path):
         writer.write(flat(0), 0)
 
 
+def write_noise(path, **options):
+    with VideoWriter(path, 30, **options) as writer:
+        for index, image in enumerate([*NOISE] * 3):
+            writer.write(image, index / 30)
+
+
+@pytest.mark.parametrize("room", [0, 8000])
+def test_a_full_disk_is_one_line(tmp_path, room):
+    resource = pytest.importorskip("resource")
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
+    try:
+        with pytest.raises(DubitoError, match=r"Cannot write .*a\.mp4.*free space"):
+            write_noise(tmp_path / "a.mp4")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+
+def test_the_writer_replaces_a_file_only_if_asked(tmp_path):
+    (path := tmp_path / "100%d.mp4").write_text("mine")
+    with pytest.raises(DubitoError, match="overwrite=True"):
+        write_noise(path)
+    assert path.read_text() == "mine"
+    write_noise(path, overwrite=True)
+    assert len(read(path)) == 180
+
+
+def test_tags_need_not_be_utf_8(tmp_path):
+    path = encode(tmp_path / "a.avi", NOISE[:3])
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe9vf"))
+    assert len(read(path)) == 3
+
+
 def test_dash_cam_clip(real_data):
     with VideoReader(real_data / "video/highway.mp4") as reader:
         assert [frame.image.shape for frame in reader] == [(540, 960, 3)] * 221

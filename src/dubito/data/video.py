@@ -218,17 +218,17 @@ class VideoWriter:
         self._reformatter = VideoReformatter()
         self._frame_ticks = max(1, round(1 / (fps * _TICK)))
         self._size: tuple[int, int] | None = None
-        self._pts = -1
+        self._pts, self._has_failed = -1, False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         with self._writing(), self._container:
-            if self._size is not None:
-                self._encode(None)
-            elif error_type is None:
+            if self._size is None and error_type is None:
                 raise DubitoError(f"{self.path} got no frames. Write at least one.")
+            if self._size is not None and not (self._has_failed and error_type):
+                self._encode(None)
 
     def write(self, image: np.ndarray, time: float) -> None:
         """Add an (H, W, 3) uint8 RGB frame, to be shown from `time` seconds."""
@@ -254,6 +254,8 @@ class VideoWriter:
             self._encode(frame)
 
     def _encode(self, frame: av.VideoFrame | None) -> None:
+        if self._has_failed:  # FFmpeg would crash the process
+            raise DubitoError(f"An earlier write to {self.path} failed. Start the video again.")
         for packet in self._stream.encode(frame):
             packet.duration = self._frame_ticks  # Players skip a last frame that has no duration.
             self._container.mux(packet)
@@ -263,6 +265,7 @@ class VideoWriter:
         try:
             yield
         except av.FFmpegError as error:
+            self._has_failed = True
             raise DubitoError(
                 f"Cannot write {self.path} ({error.strerror}). Check the folder and its free space."
             ) from error
