@@ -26,6 +26,9 @@ def test_each_kind_learns_from_its_context_and_is_saved(kind, tmp_path):
     assert (out.mean - 0.7).abs().max() < 0.25 and out.aleatoric.min() >= 0.01 and torch.get_rng_state().equal(state)
     assert bool(process.predict(X, Y, X).epistemic.any()) == (kind[0] != "c")
     process.save(tmp_path)
+    with pytest.raises(dubito.DubitoError, match="overwrite=True"):
+        NeuralProcess(kind, width=8).save(tmp_path)
+    process.save(tmp_path, overwrite=True)
     assert NeuralProcess.load(tmp_path).predict(X, Y * 0 + 0.7, X[:, :5]).total.equal(out.total)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from dubito.checkpoints.folder import damaged, read_folder, write_folder
+from dubito.checkpoints.folder import MANIFEST, damaged, read_folder, write_folder
 from dubito.core.errors import DivergedError, DubitoError
 from dubito.core.maps import Maps
 from dubito.core.prediction import RegressionPrediction
@@ -114,7 +114,9 @@ class NeuralProcess(nn.Module):
         draws = self._draws(x[:, :count], y[:, :count], x[:, count:], samples, seed)
         return float(_log_mean(torch.cat([_log_density(each, y[:, count:]) for each in draws])).mean())
 
-    def save(self, folder: str | PathLike[str]) -> None:
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
+        if Path(folder, MANIFEST).exists() and not overwrite:
+            raise DubitoError(f"{folder} holds a saved model; give another folder, or overwrite=True to replace it.")
         write_folder(Path(folder), {"neural_process": self.config}, self.state_dict())
 
     @classmethod
