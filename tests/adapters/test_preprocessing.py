@@ -118,6 +118,61 @@ def test_transformers(tmp_path, task, kind, settings):
     assert_prepares(hints_with(processor, tmp_path, tiny_model(task)).preprocess, photo(), expected)
 
 
+@pytest.mark.parametrize("shape", [(120, 180), (180, 90)])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("Donut", {}), ("Perceiver", {"crop_size": {"height": 64, "width": 64}})]
+)
+def test_processors_that_resize_in_other_steps(tmp_path, kind, settings, shape):
+    size = {"height": 48, "width": 32 if kind == "Donut" else 48}
+    processor = getattr(transformers, f"{kind}ImageProcessor")(size=size, **settings)
+    preprocess = hints_with(processor, tmp_path, tiny_model()).preprocess
+    expected = processor(photo(*shape), return_tensors="pt")["pixel_values"]
+    assert (preprocess(np.asarray(photo(*shape))) - expected).abs().mean() * preprocess.std[0] < 0.02
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "settings"),
+    [
+        ("classification", "Donut", {"do_align_long_axis": True}),
+        ("segmentation", "ZoeDepth", {"ensure_multiple_of": 8}),
+    ],
+)
+def test_a_processor_that_is_not_followed_needs_a_size_for_files(tmp_path, task, kind, settings):
+    processor = getattr(transformers, f"{kind}ImageProcessor")(size={"height": 48, "width": 32}, **settings)
+    hints_with(processor, tmp_path, model := tiny_model(task))
+    dubito.wrap(model, method="none")(torch.rand(1, 3, 32, 32))
+    with pytest.raises(dubito.DubitoError, match=f"{kind}.*--size"):
+        dubito.wrap(model, method="none").predict(photo())
+    dubito.wrap(model, method="none", size=(32, 32)).predict(photo())
+
+
+def test_independent_labels_are_no_classes():
+    model = tiny_model(num_labels=3, problem_type="multi_label_classification")
+    for given, task in [(model, None), (model, "classification"), ([tiny_model(num_labels=3), model], None)]:
+        with pytest.raises(dubito.DubitoError, match="multi-label"):
+            dubito.wrap(given, task)
+    assert (
+        dubito.wrap(tiny_model(num_labels=1, problem_type="multi_label_classification")).task.name == "classification"
+    )
+    assert dubito.wrap(tiny_model(num_labels=1, problem_type="regression")).task.name == "regression"
+
+
+@pytest.mark.parametrize("task", [None, "segmentation", "instances"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Mask2FormerForUniversalSegmentation",
+        "MaskFormerForInstanceSegmentation",
+        "EomtForUniversalSegmentation",
+        "DetrForSegmentation",
+    ],
+)
+def test_queries_are_no_classes(name, task):
+    torch.nn.Module.__init__(model := object.__new__(type("Subclass", (getattr(transformers, name),), {})))
+    with pytest.raises(dubito.DubitoError, match="queries are not classes"):
+        dubito.wrap(model, task)
+
+
 def test_a_grey_transformers_model(tmp_path):
     processor = transformers.ViTImageProcessor(size=BOX, image_mean=[0.3], image_std=[0.2])
     preprocess = hints_with(processor, tmp_path, tiny_model(num_channels=1)).preprocess

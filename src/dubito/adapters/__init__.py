@@ -3,7 +3,10 @@
 Each library is imported only when one of its models is met.
 """
 
+import json
+import sys
 from importlib import import_module
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -11,6 +14,7 @@ from torch import nn
 
 from dubito.adapters.base import Adapter, Hints
 from dubito.core.errors import DubitoError, first_line
+from dubito.core.names import plain_name, under, unwrapped
 from dubito.core.seeds import borrowed_generators
 from dubito.nn.model_list import ModelList
 
@@ -22,6 +26,8 @@ _ADAPTERS = {
     "torchvision": "torchvision",
     "transformers": "transformers",
 }
+# The entry by which each library's config.json is known.
+_CONFIG_KEYS = {"model_type": "transformers", "architecture": "timm", "_model_class": "segmentation_models_pytorch"}
 
 
 def adapter(library: str) -> Adapter:
@@ -37,6 +43,55 @@ def hints_of(model: nn.Module) -> Hints:
         return hints_of(model[0])
     library = _library_of(model)
     return adapter(library).hints(model) if library else Hints()
+
+
+def check_task(model: nn.Module, task: str | None) -> None:
+    """Refuse a model whose library says that its outputs do not mean what ``task`` reads in them."""
+    for each in model if isinstance(model, ModelList) else [model]:
+        # A subclass with a forward pass of its own may return anything.
+        if _library_of(type(each).forward) == "transformers":
+            _transformers().check_task(each, task)
+
+
+def library_of_folder(folder: Path) -> str | None:
+    """The library whose config is in a folder from ``save_pretrained``."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return None
+    return next((library for key, library in _CONFIG_KEYS.items() if isinstance(config, dict) and key in config), None)
+
+
+def take_config(model: nn.Module, folder: Path) -> None:
+    """Give a newly made ``model`` the class names and the preprocessing that its library saved beside the weights."""
+    if (library := library_of_folder(folder)) in ("timm", "transformers") and library == _library_of(model):
+        cast(Any, adapter(library)).take_config(model, folder)
+
+
+def releases_of(model: nn.Module) -> dict[str, str]:
+    """The version of each other library that defines a part of ``model``."""
+    libraries = {_library_of(each) or "dubito" for each in model.modules()} - {"dubito"}
+    return {name: sys.modules[name].__version__ for name in sorted(libraries)}
+
+
+def published_names(model: nn.Module) -> dict[str, str]:
+    """Where a tensor has another name in transformers' own files, that name: all its releases read those."""
+    return {
+        plain_name(prefix + name): plain_name(prefix + published)
+        for prefix, part in _transformers_parts(model).items()
+        for name, published in _transformers().published_names(part).items()
+    }
+
+
+def converted(model: nn.Module, state: dict[str, Any], published: dict[str, str] | None = None) -> dict[str, Any]:
+    """``state`` in the names and shapes that the installed transformers gives to the parts of ``model`` from it."""
+    state = {(published or {}).get(plain_name(name), plain_name(name)): value for name, value in state.items()}
+    for prefix, part in _transformers_parts(model).items():
+        with borrowed_generators(torch.device("cpu")):
+            own = _transformers().converted(part, under(prefix, state))
+        state = {name: value for name, value in state.items() if not name.startswith(prefix)}
+        state |= {prefix + name: value for name, value in own.items()}
+    return state
 
 
 def architecture_of(model: nn.Module) -> dict[str, Any] | None:
@@ -67,6 +122,21 @@ def build(architecture: dict[str, Any]) -> nn.Module:
         raise DubitoError(f"Cannot build the saved architecture ({first_line(error)}); pass it as model=.") from error
 
 
+def _transformers() -> Any:
+    return adapter("transformers")
+
+
+def _transformers_parts(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost whole models of that library in ``model``, by the prefix of their tensors' names."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    parts: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        prefix = plain_name(f"{name}.").lstrip(".")
+        if isinstance(module, base) and not prefix.startswith(tuple(parts)):
+            parts[prefix] = module
+    return parts
+
+
 def _library_of(thing: object) -> str | None:
     """Of a model, or of a hook: transformers installs some of its own."""
     package = str(getattr(thing, "__module__", "")).partition(".")[0]
@@ -88,7 +158,7 @@ def _outline(model: nn.Module) -> list[object]:
 
     modules = [
         (
-            name,
+            plain_name(name),
             type(module),
             [
                 hook
@@ -98,5 +168,6 @@ def _outline(model: nn.Module) -> list[object]:
             settings(module),
         )
         for name, module in model.named_modules()
+        if unwrapped(module) is module
     ]
-    return [*modules, *((name, tensor.shape) for name, tensor in model.state_dict().items())]
+    return [*modules, *((plain_name(name), getattr(each, "shape", None)) for name, each in model.state_dict().items())]

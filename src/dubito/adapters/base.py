@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from torch import nn
@@ -51,3 +52,6 @@ class Adapter(Protocol):
 
     def create(self, name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints]:
         """The model called ``name``. Only libraries that have a prefix on the command line offer this."""
+
+    def create_like(self, folder: Path) -> nn.Module:
+        """The untrained model of a folder from ``save_pretrained``. Only libraries that write one offer this."""

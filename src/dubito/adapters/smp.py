@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import segmentation_models_pytorch as smp
@@ -21,6 +22,11 @@ def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Mod
         )
     model = build({"name": architecture, "options": {"encoder_name": encoder, "classes": num_classes}})
     return model, hints(model)
+
+
+def create_like(folder: Path) -> nn.Module:
+    options = json.loads((folder / "config.json").read_bytes())
+    return build({"name": options["_model_class"], "options": options})
 
 
 def hints(model: nn.Module) -> Hints:

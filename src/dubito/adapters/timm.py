@@ -1,6 +1,7 @@
 """timm classifiers."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -18,6 +19,14 @@ _OPTIONS = ("num_classes", "in_chans", "drop_rate", "drop_path_rate", "img_size"
 def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints]:
     model = timm.create_model(name, pretrained=pretrained, num_classes=num_classes)
     return model, hints(model)
+
+
+def create_like(folder: Path) -> nn.Module:
+    return timm.create_model(f"local-dir:{folder}")
+
+
+def take_config(model: Any, folder: Path) -> None:
+    model.pretrained_cfg = create_like(folder).pretrained_cfg
 
 
 def hints(model: Any) -> Hints:

@@ -2,18 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 import transformers
-from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
-from dubito.adapters.base import WIDEST, Hints, short_names
-from dubito.adapters.timm import preprocess_of
+from dubito.adapters.base import Hints, short_names
+from dubito.adapters.processors import preprocess_of, processor_of
 from dubito.core.errors import DubitoError
-from dubito.data.preprocess import Preprocess
 
 _HEADS = {
     "ForImageClassification": "classification",
@@ -39,36 +40,99 @@ _FETCHING = {
     "attribute_map",
 }
 _LABELS = ("id2label", "label2id")
-_SHARP = (Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
-# These two stand in the code of LeViT's and ConvNeXt's processors, not in their settings.
-_LEVIT_SHARE, _UNCROPPED_FROM = 224 / 256, 384
+_QUERY_MASKS = ("ForUniversalSegmentation", "ForInstanceSegmentation", "ForSegmentation")
+# DPT has this layer but never calls it, and its published weights leave it out.
+_UNUSED = "fusion_stage.layers.0.residual_layer1."
 
 
 def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints]:
-    transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    head = _head(" ".join(config.architectures or []))
-    if head is None:
-        raise DubitoError(
-            f"{name} is a {', '.join(config.architectures or [config.model_type])}; "
-            "choose a model for image classification, semantic segmentation, depth estimation or object detection."
-        )
     if num_classes not in (None, config.num_labels):
         config.num_labels = num_classes
-    auto = getattr(transformers, f"AutoModel{head}")
-    model = auto.from_pretrained(name, trust_remote_code=False) if pretrained else auto.from_config(config)
+    if not pretrained:
+        model = _auto_class(name, config).from_config(config, trust_remote_code=False)
+        return model.float(), hints(model)
+    with _quiet():
+        model, report = _auto_class(name, config).from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(filter(_is_needed, report["missing_keys"])):
+        raise DubitoError(f"{name} has no weights for {missing[0]}, which would stay random; give a trained model.")
     return model.float(), hints(model)
 
 
+def create_like(folder: Path) -> nn.Module:
+    config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=False)
+    return _auto_class(str(folder), config).from_config(config, trust_remote_code=False).float()
+
+
+def take_config(model: Any, folder: Path) -> None:
+    saved = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=False)
+    if saved.id2label and (saved.id2label.get(0) != "LABEL_0" or saved.num_labels != model.config.num_labels):
+        model.config.id2label = saved.id2label
+    model.config.problem_type = getattr(saved, "problem_type", None) or getattr(model.config, "problem_type", None)
+    if processor_of(str(folder)):
+        model.config.name_or_path = str(folder)
+
+
+def check_task(model: Any, task: str | None) -> None:
+    name, config = type(model).forward.__qualname__.partition(".")[0], getattr(model, "config", None)
+    has_boxes = "Detr" in name
+    if name.endswith(_QUERY_MASKS) and not (has_boxes and task == "detection"):
+        raise DubitoError(
+            f"{name} gives a mask for each query, and its queries are not classes; "
+            + ("for its boxes alone give --task detection (task='detection' in Python), or " if has_boxes else "")
+            + "choose a model for semantic segmentation."
+        )
+    is_multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
+    if is_multi_label and model.config.num_labels > 1 and task != "regression" and "ForImageClassification" in name:
+        raise DubitoError(
+            f"The config of this {name} says that its labels are independent (multi-label), but dubito's classes "
+            "exclude one another; wrap a module that returns the logit of one label."
+        )
+
+
+def published_names(model: Any) -> dict[str, str]:
+    """The name that ``save_pretrained`` gives to each tensor that it only renames."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = {name: each for name, each in model.state_dict().items() if isinstance(each, Tensor)}
+    names = {id(each): name for name, each in state.items()}
+    pairs = ((names.get(id(each)), name) for name, each in revert_weight_conversion(model, state).items())
+    return {name: published for name, published in pairs if name and name != published}
+
+
+def converted(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """``state`` as ``from_pretrained`` reads it, which knows the names and layouts of earlier releases."""
+    tensors = {name: each for name, each in state.items() if isinstance(each, Tensor)}
+    if not tensors or isinstance(model, transformers.TimmBackbone):  # that one would fetch timm's weights
+        return state
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "dtype": torch.float32}
+    try:
+        with _quiet():
+            read, report = type(model).from_pretrained(
+                None, config=deepcopy(model.config), state_dict=tensors, **options
+            )
+    except (TypeError, ValueError, RuntimeError):  # the names that do not fit are reported by the caller
+        return state
+    missing = set(filter(_is_needed, report["missing_keys"]))
+    others = dict.fromkeys(report["unexpected_keys"], torch.empty(0))
+    others |= {name: torch.empty(shape, device="meta") for name, shape, _ in report["mismatched_keys"]}
+    return {name: each for name, each in read.state_dict().items() if name not in missing} | others
+
+
 def hints(model: Any) -> Hints:
-    head = _head(type(model).__name__)
+    kind = type(model).__name__
+    head = "ForObjectDetection" if "Detr" in kind and kind.endswith(_QUERY_MASKS) else _head(kind)
     if head is None:
         return Hints()
     task, config = _HEADS[head], model.config
+    processor = processor_of(str(config.name_or_path))
+    preprocess = preprocess_of(processor, config, task)
+    if task == "classification" and getattr(config, "problem_type", None) == "regression":
+        task = "regression"
     is_named = task != "regression" and config.id2label and config.id2label.get(0) != "LABEL_0"
     names = short_names(config.id2label, config.num_labels) if is_named else None
-    processor = _processor(config)
-    preprocess = _preprocess(processor, config, task)
     if task == "detection":
         outputs = "logits" if config.model_type in _SOFTMAX_DETECTORS else "sigmoid_logits"
         layers = [name for name, _ in model.named_modules() if re.fullmatch(r"(.*\.)?decoder\.layers\.\d+", name)]
@@ -124,63 +188,28 @@ def _offline(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _processor(config: Any) -> Any:
-    """The image processor that was saved beside the model, if there is one."""
-    if not config.name_or_path:
-        return None
+def _auto_class(name: str, config: Any) -> Any:
+    if head := _head(" ".join(config.architectures or [])):
+        return getattr(transformers, f"AutoModel{head}")
+    raise DubitoError(
+        f"{name} is a {', '.join(config.architectures or [config.model_type])}; "
+        "choose a model for image classification, semantic segmentation, depth estimation or object detection."
+    )
+
+
+def _is_needed(name: str) -> bool:
+    return _UNUSED not in name and "num_batches_tracked" not in name
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Without its bar and its table for the loading of weights. Both settings are the user's, and are put back."""
+    logging = transformers.logging
+    verbosity, has_bars = logging.get_verbosity(), logging._tqdm_active
+    logging.set_verbosity_error()
+    logging._tqdm_active = False  # disable_progress_bar() would switch off those of downloads too
     try:
-        return transformers.AutoImageProcessor.from_pretrained(config.name_or_path, trust_remote_code=False)
-    except (OSError, ValueError):
-        return None
-
-
-def _preprocess(processor: Any, config: Any, task: str) -> Preprocess | None:
-    channels = getattr(config, "num_channels", 3)
-    if processor is None:
-        return None
-    try:
-        # Processors scale, shift and normalise in many ways, all of them linear.
-        black, white, red = (_level(processor, colour, channels) for colour in ("black", "white", "red"))
-    except ValueError:  # It is for other channels than the model's.
-        return None
-    settings = processor.to_dict()
-    if "data_config" in settings:
-        return preprocess_of(settings["data_config"], channels)
-    mean, std = (tuple((each / (white - black)).round(6).tolist()) for each in (0 - black, 1))
-    interpolation = "bicubic" if settings.get("resample") in _SHARP else "bilinear"
-    bgr = bool((red - black).argmax() == 2)
-    return Preprocess(mean=mean, std=std, interpolation=interpolation, bgr=bgr, **_geometry(settings, task))
-
-
-def _level(processor: Any, colour: str, channels: int) -> np.ndarray:
-    """The model's input in each channel, for an image of one colour."""
-    image = Image.new("L" if channels == 1 else "RGB", (64, 64), colour)
-    pixels = processor(image, return_tensors="pt")["pixel_values"][0].double().numpy()
-    return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2]
-
-
-def _geometry(settings: dict[str, Any], task: str) -> dict[str, Any]:
-    """The options of ``Preprocess`` that resize and crop. Only classifiers are cropped: a map covers the image."""
-    given = settings.get("size") or {}
-    size = _size(given)
-    if not size or not settings.get("do_resize", True):
-        return {}
-    if task != "classification":
-        if settings.get("keep_aspect_ratio"):
-            multiple = int(settings.get("ensure_multiple_of") or 1)
-            return {"size": (min(size), WIDEST * min(size)), "keep_aspect": True, "multiple": multiple}
-        if "shortest_edge" not in given:
-            return {"size": size}
-        return {"size": (size[0], given.get("longest_edge") or WIDEST * size[0]), "keep_aspect": True}
-    share = _LEVIT_SHARE if settings["image_processor_type"].startswith("Levit") else settings.get("crop_pct") or 1.0
-    if settings.get("do_center_crop") and (kept := _size(settings.get("crop_size") or {})):
-        mode = "floor" if "shortest_edge" in given else "squash"
-        return {"size": kept, "crop": share * kept[0] / size[0], "crop_mode": mode}
-    is_cropped = "shortest_edge" in given and size[0] < _UNCROPPED_FROM
-    return {"size": size, "crop": share if is_cropped else None, "crop_mode": "floor"}
-
-
-def _size(size: dict[str, int]) -> tuple[int, int] | None:
-    if size.get("height"):
-        return size["height"], size["width"]
-    return (size["shortest_edge"],) * 2 if size.get("shortest_edge") else None
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging._tqdm_active = has_bars

@@ -1,57 +1,183 @@
 """Weights that users bring, and putting them into a model."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
+from dubito.checkpoints.pickles import Placeholder, read_pickle
 from dubito.core.errors import DubitoError, first_line
+from dubito.core.names import plain_name, under
 
-_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
+State = dict[str, Any]
+
+# As save_pretrained names them. With ".index.json" after it, the name is that of a list of shards.
+_PUBLISHED = ("model.safetensors", "pytorch_model.bin")
+_AVERAGED = ("state_dict_ema.", "model_ema.")  # timm takes these before any others
+# Lightning and MMEngine put the averaged weights under state_dict, and keep the others beside it.
+_TRAINERS = ("pytorch-lightning_version", "current_model_state.", "meta.", "message_hub.")
+# What serves training or profiling only. Any other surplus means that this is another architecture.
+_SPARE = re.compile(r"aux.*|(.*\.)?(num_batches_tracked|n_averaged|total_ops|total_params)", re.IGNORECASE)
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """A state dict from safetensors, or from ``torch.save`` of tensors alone or inside a training checkpoint."""
-    if not path.is_file():
-        raise DubitoError(f"There is no weights file at {path}; check the path.")
+def read_weights(source: Path) -> State:
+    """All that a file or a ``save_pretrained`` folder holds, under dotted names. ``FILE:KEY`` is a part of a file."""
+    file, _, key = str(source).rpartition(":")
+    if not source.exists() and Path(file).is_file():
+        state = read_weights(Path(file))
+        if not any(isinstance(each, Tensor) for each in under(f"{key}.", state).values()):
+            keys = dict.fromkeys(name.partition(".")[0] for name, each in state.items() if isinstance(each, Tensor))
+            raise DubitoError(f"{file} has no weights under {key!r}; it has some under {', '.join(list(keys)[:8])}.")
+        return under(f"{key}.", state)
+    if source.is_dir() and (published := published_weights(source)):
+        source = published
+    if not source.is_file():
+        raise DubitoError(f"There is no weights file at {source}; check the path.")
     try:
-        is_safetensors = path.suffix == ".safetensors"
-        state: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-        state = next((state[key] for key in _WRAPPER_KEYS if isinstance(state.get(key), Mapping)), state)
+        return {name: value for file in _shards(source) for name, value in _flattened(_read(file))}
     except Exception as error:
         raise DubitoError(
-            f"Cannot read weights from {path} ({first_line(error)[:80]}); it must hold tensors only, as from "
-            "torch.save(model.state_dict(), path) or safetensors."
+            f"Cannot read weights from {source} ({first_line(error)[:80]}); give a whole file from "
+            "torch.save(model.state_dict(), path), a training checkpoint or safetensors."
         ) from error
-    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
 
 
-def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: Path) -> None:
-    """Fill all of ``model``, allowing for the prefix that DataParallel, Lightning or torch.compile adds."""
-    wanted = {name: tensor for name, tensor in model.state_dict().items() if "num_batches_tracked" not in name}
-    first = next(iter(wanted), "")
-    prefixes = sorted((name.removesuffix(first) for name in state if name.endswith(first)), key=len)
-    prefix = next((each for each in prefixes if all(each + name in state for name in wanted)), "")
-    found = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
-    problems = [f"{name} is missing" for name in wanted if name not in found]
-    problems += [
-        f"{name} is {tuple(found[name].shape)}, not {tuple(tensor.shape)}"
-        for name, tensor in wanted.items()
-        if name in found and found[name].shape != tensor.shape
-    ]
-    # Auxiliary heads serve training only; any other surplus means that this is another architecture.
-    problems += [
-        f"{name} has no place in it"
-        for name in found
-        if name not in wanted and "num_batches_tracked" not in name and not name.lower().startswith("aux")
-    ]
-    if problems:
-        more = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
+def published_weights(folder: Path) -> Path | None:
+    """The file that ``save_pretrained`` wrote there."""
+    paths = (folder / f"{name}{end}" for name in _PUBLISHED for end in ("", ".index.json"))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def load_weights(
+    model: nn.Module, state: State, source: Path, converted: Callable[[State], State] = lambda state: state
+) -> str:
+    """Fill all of ``model`` from the one part of ``state`` that fits it, and return that part's prefix.
+
+    ``converted`` gives a part whose names do not fit the names that the model's library uses now.
+    """
+    own, tried = _Slots(model), {}
+    for prefix in own.prefixes_in(state):
+        tried[prefix] = own.filled_from(part := under(prefix, state))
+        if tried[prefix].problems:
+            tried[prefix] = min(tried[prefix], own.filled_from(converted(part)), key=lambda each: len(each.problems))
+    fitting = {prefix: each.values for prefix, each in tried.items() if not each.problems}
+    if not fitting:
+        first, *others = min((each.problems for each in tried.values()), key=len)
         raise DubitoError(
-            f"The weights in {source} do not fit the model: {problems[0]}{more}; "
+            f"The weights in {source} do not fit the model: {first}{f', and {len(others)} more' if others else ''}; "
             "check the architecture and its number of classes."
         )
-    model.load_state_dict(found, strict=False)
+    prefix = _chosen(fitting, state, source)
+    # The model's own state dict carries the version of each layer, which quantised ones need.
+    (whole := model.state_dict()).update(fitting[prefix])
+    model.load_state_dict(whole)
+    return prefix
+
+
+@dataclass(frozen=True)
+class _Filling:
+    values: State
+    problems: list[str]
+
+
+class _Slots:
+    """The places in a model that weights go into."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.state = model.state_dict(keep_vars=True)
+        self.wanted = {name: each for name, each in self.state.items() if "num_batches_tracked" not in name}
+        self.by_plain_name = {plain_name(name): name for name in self.state}
+        # Buffers that the model computes for itself, which earlier releases of its library may have saved.
+        self.computed = {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
+
+    def prefixes_in(self, state: State) -> list[str]:
+        """Those under which ``state`` has most of the model's names."""
+        wanted, found = set(map(plain_name, self.wanted)), Counter[str]()
+        for name in state:
+            starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+            found.update(name[:start] for start in starts if plain_name(name[start:]) in wanted)
+        most = max(found.values(), default=0)
+        return sorted((prefix for prefix, count in found.items() if count == most), key=len) or [""]
+
+    def filled_from(self, part: State) -> _Filling:
+        values, surplus = {name: value for name, value in part.items() if name in self.state}, []
+        for name in [name for name in part if name not in self.state]:
+            plain = plain_name(name)
+            if (own := self.by_plain_name.get(plain)) and own not in values:
+                values[own] = part[name]
+            elif isinstance(part[name], Tensor) and plain not in self.computed and not _SPARE.fullmatch(plain):
+                surplus.append(f"{name} has no place in it")
+        # Tied weights are often stored under one of their names.
+        tied = {id(self.state[name]): value for name, value in values.items() if isinstance(value, Tensor)}
+        values = {name: tied[id(each)] for name, each in self.state.items() if id(each) in tied} | values
+        problems = [f"{name} is missing" for name in self.wanted if name not in values]
+        problems += [
+            f"{name} is {_shape(values[name])}, not {_shape(each)}"
+            for name, each in self.wanted.items()
+            if name in values and not nn.parameter.is_lazy(each) and _shape(values[name]) != _shape(each)
+        ]
+        return _Filling(values, problems + surplus)
+
+
+def _shape(value: object) -> tuple[int, ...] | str:
+    return tuple(value.shape) if isinstance(value, Tensor) else "no tensor"
+
+
+def _chosen(fitting: Mapping[str, State], state: State, source: Path) -> str:
+    """The prefix of the weights that the checkpoint's own library would take, or of the only ones."""
+    is_trainers = any(name.startswith(_TRAINERS) for name in state)
+    preferred = ("state_dict.",) if is_trainers else _AVERAGED
+    choices = ([prefix for prefix in fitting if prefix.startswith(key)] for key in preferred)
+    distinct: list[str] = []
+    for prefix in next(filter(None, choices), list(fitting)):
+        if not any(_same(fitting[prefix], fitting[other]) for other in distinct):
+            distinct.append(prefix)
+    if len(distinct) > 1:
+        keys = [prefix.removesuffix(".") for prefix in distinct]
+        raise DubitoError(
+            f"{source} holds {len(keys)} sets of weights that fit the model: {', '.join(keys)}; name one, as in "
+            f"--weights {source}:{keys[-1]} (weights='{source}:{keys[-1]}' in Python)."
+        )
+    return distinct[0]
+
+
+def _same(first: State, second: State) -> bool:
+    pairs = ((each, second.get(name)) for name, each in first.items() if isinstance(each, Tensor))
+    return all(one is other or (isinstance(other, Tensor) and one.equal(other)) for one, other in pairs)
+
+
+def _shards(path: Path) -> list[Path]:
+    if not path.name.endswith(".index.json"):
+        return [path]
+    return [path.with_name(name) for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+
+
+def _read(path: Path) -> object:
+    return safetensors.torch.load_file(path) if path.suffix == ".safetensors" else read_pickle(path)
+
+
+def _flattened(value: object, name: str = "", parents: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
+    if (parts := _parts(value)) is None:
+        yield name, value
+    elif id(value) not in parents:
+        # What has been added to a state dict, or a layer's extra state in it, is no more of its weights.
+        is_state = any("." in str(key) and isinstance(part, Tensor) for key, part in parts.items())
+        for key, part in parts.items():
+            path = f"{name}.{key}" if name else str(key)
+            yield from [(path, part)] if is_state else _flattened(part, path, (*parents, id(value)))
+
+
+def _parts(value: object) -> Mapping[Any, object] | None:
+    """What a dict, a list of dicts or a whole pickled module holds."""
+    inside = vars(value) if isinstance(value, nn.Module) else value.attributes if isinstance(value, Placeholder) else {}
+    if isinstance(inside, dict) and "_modules" in inside:
+        return {**inside["_parameters"], **inside["_buffers"], **inside["_modules"]}
+    if isinstance(value, (list, tuple)) and any(isinstance(each, Mapping) for each in value):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else None

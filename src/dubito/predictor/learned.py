@@ -21,9 +21,11 @@ from dubito.posteriors.parts.kronecker import Factors
 from dubito.posteriors.parts.layer_gaussians import LayerGaussians
 from dubito.posteriors.parts.weights import WeightSets
 from dubito.predictor.predictor import Predictor
+from dubito.predictor.probe import Probe
 from dubito.runners.taps import Tap
 
 PARTS = ("novelty", "second_opinion", "calibration")
+LEARNED = (*PARTS, "posterior")
 # These names, and the field names of these classes, are part of the saved format.
 _KINDS: dict[str, type] = {
     "class_calibration": ClassCalibration,
@@ -35,6 +37,7 @@ _KINDS: dict[str, type] = {
     "risk": RiskModel,
     "second_opinion": SecondOpinion,
     "tap": Tap,
+    "probe": Probe,
     "factors": Factors,
     "layer_gaussians": LayerGaussians,
     "learned_rates": LearnedRates,
@@ -44,7 +47,11 @@ _KINDS: dict[str, type] = {
 }
 
 
-def flattened(predictor: Predictor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def learned_by(predictor: Predictor) -> dict[str, Any]:
+    return {part: getattr(predictor, part) for part in PARTS} | {"posterior": predictor.posterior.learned}
+
+
+def flattened(parts: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Each tensor's place in the settings holds its name."""
     tensors: dict[str, Tensor] = {}
 
@@ -59,7 +66,6 @@ def flattened(predictor: Predictor) -> tuple[dict[str, Any], dict[str, Tensor]]:
             return [flatten(part, f"{name}.{index}") for index, part in enumerate(value)]
         return value
 
-    parts = {part: getattr(predictor, part) for part in PARTS} | {"posterior": predictor.posterior.learned}
     return {part: flatten(value, part) for part, value in parts.items()}, tensors
 
 

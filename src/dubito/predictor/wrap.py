@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from dubito.adapters import hints_of
+from dubito.adapters import check_task, hints_of
 from dubito.adapters.base import Hints
 from dubito.core.errors import DubitoError, first_line
-from dubito.core.modules import copied, input_channels
+from dubito.core.modules import copied, input_channels, with_replaced
+from dubito.core.names import unwrapped
 from dubito.data.preprocess import Preprocess
 from dubito.nn.model_list import ModelList
 from dubito.posteriors import POSTERIORS
@@ -68,7 +69,11 @@ def wrap(
         >>> wrap(model, task="segmentation")(torch.rand(1, 3, 24, 32)).epistemic.shape
         torch.Size([1, 24, 32])
     """
-    model = on_device(_plain_module(model), device)
+    model = plain_module(model)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise DubitoError("The model has lazy layers with no weights yet; run or load it once before wrapping it.")
+    model = on_device(model, device)
+    check_task(model, task)
     hints, is_list = hints or hints_of(model), isinstance(model, ModelList)
     method = method or ("ensemble" if is_list else hints.method)
     if is_list and method not in ("ensemble", "none"):
@@ -87,7 +92,7 @@ def wrap(
         options |= {"where": hints.sites.get(task_type.name, "auto"), "within": hints.sites.get("within")}
     preprocess = hints.preprocess or _usual_preprocess(model)
     if size is not None or tile is not None:
-        preprocess = dataclasses.replace(preprocess, size=size, keep_aspect=False)
+        preprocess = dataclasses.replace(preprocess, size=size, keep_aspect=False, refusal=None)
     preprocess = dataclasses.replace(preprocess, **_given(mean=mean, std=std, pixel_range=pixel_range))
     return Predictor(
         model,
@@ -112,22 +117,43 @@ def on_device(model: nn.Module, device: str | torch.device | None) -> nn.Module:
         target = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
         raise DubitoError(f"Cannot use device {str(device)!r} ({first_line(error)[:60]}); try 'cpu'.") from error
-    return model if all(each.device == target for each in model.parameters()) else copied(model).to(target)
+    if all(each.device == target for each in (*model.parameters(), *model.buffers())):
+        return model
+    model = copied(model)
+    for each in (*model.parameters(), *model.buffers()):
+        if each.dtype == torch.float64 and not _has_float64(target):
+            each.data = each.data.float()
+    return model.to(target)
 
 
-def _plain_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
+def moved(tensor: Tensor, device: torch.device | None) -> Tensor:
+    """To ``device``, in float32 where that has no float64."""
+    return (tensor.float() if tensor.dtype == torch.float64 and not _has_float64(device) else tensor).to(device)
+
+
+def _has_float64(device: torch.device | None) -> bool:
+    try:
+        torch.zeros(1, dtype=torch.float64).to(device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def eager_copy(model: nn.Module) -> nn.Module:
+    """A copy with none of the wrappers of torch.compile and DataParallel in it."""
+    model = copied(unwrapped(model))
+    return with_replaced(model, {each: inner for each in model.modules() if (inner := unwrapped(each)) is not each})
+
+
+def plain_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
     if isinstance(model, (list, tuple)) or type(model) is nn.ModuleList:
         if len(model) < 2:
             raise DubitoError(f"An ensemble needs at least two models, and the list has {len(model)}; give more.")
-        return ModelList(map(_plain_module, model))
+        return ModelList(map(plain_module, model))
     if not isinstance(model, nn.Module):
         raise DubitoError(f"wrap takes a torch.nn.Module, not a {type(model).__name__}; for a name, use dubito.load.")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise DubitoError("The model has lazy layers with no weights yet; run or load it once before wrapping it.")
     # Draws are planned on the eager module, not on what torch.compile or DataParallel puts around it.
-    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        return _plain_module(model.module)
-    return getattr(model, "_orig_mod", model)
+    return unwrapped(model)
 
 
 def _usual_preprocess(model: nn.Module) -> Preprocess:

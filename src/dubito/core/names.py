@@ -1,0 +1,22 @@
+"""The names of modules and tensors, whatever has been put around the model or its parts."""
+
+from torch import nn
+
+_WRAPPERS = ("module", "_orig_mod")  # of DataParallel and AveragedModel, and of torch.compile
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The eager module inside what torch.compile and DataParallel put around it."""
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return unwrapped(module.module)
+    inner = module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
+    return module if inner is None else unwrapped(inner)
+
+
+def under(prefix: str, named: dict) -> dict:
+    """The entries whose names start with ``prefix``, without it."""
+    return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}

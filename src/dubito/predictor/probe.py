@@ -1,0 +1,115 @@
+"""A few of the plain model's outputs for a fixed input. They are saved, to tell later whether its code has changed."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dubito.core.errors import DubitoError
+from dubito.core.modules import input_channels, takes_volumes
+from dubito.core.protocols import Task
+from dubito.core.seeds import generator
+from dubito.posteriors.point import PointEstimate
+from dubito.predictor.predictor import Predictor
+from dubito.runners.forward import Forward
+from dubito.runners.taps import Capture, Tap
+from dubito.tasks.objects import ObjectTask
+
+_VALUES, _OBJECTS = 256, 16
+_NUDGE = 1e-3  # to the input, to see what rounding could do to the outputs
+_LEAST_TOLERANCE = 1e-3
+# By so much more than a CPU in float32 may a GPU round (it multiplies in TF32), and a model of 16 bits.
+_GPU_SLACK, _HALF_SLACK = 10, 30
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Its field names are part of the saved format.
+
+    Attributes:
+        values: From the output, and then from the features at each tap.
+        tolerances: For each, the relative error that rounding in float32 or the model's own randomness may cause.
+        slack: The factor on them for the device and type that gave ``values``.
+    """
+
+    shape: Sequence[int]
+    values: Sequence[Tensor]
+    tolerances: Sequence[float]
+    slack: float
+
+    def holds_for(self, model: nn.Module, task: Task, taps: Sequence[Tap]) -> bool:
+        """``task`` and ``taps`` are as they were saved."""
+        try:
+            found = _outputs(model, task, taps, self.shape)
+        except DubitoError:
+            return False
+        slack = max(self.slack, _slack(model))
+        return all(
+            _error(saved, now) <= slack * tolerance
+            for saved, now, tolerance in zip(self.values, found, self.tolerances, strict=True)
+        )
+
+
+def probe_of(predictor: Predictor) -> Probe | None:
+    """None where no input that the model takes is known."""
+    model, task, taps = predictor.model, predictor.task, _taps(predictor)
+    for shape in _shapes(predictor):
+        with suppress(DubitoError):
+            found, nudged = (_outputs(model, task, taps, shape, nudge) for nudge in (0, _NUDGE))
+            values = [each[:_OBJECTS].clone() if each.ndim == 2 else each for each in found]
+            tolerances = [_LEAST_TOLERANCE + 3 * _error(*pair) for pair in zip(values, nudged, strict=True)]
+            if all(map(math.isfinite, tolerances)):
+                return Probe(shape, values, tolerances, _slack(model))
+    return None
+
+
+def _taps(predictor: Predictor) -> list[Tap]:
+    return [tap for part in (predictor.novelty, predictor.second_opinion) if part for tap in part.taps]
+
+
+def _shapes(predictor: Predictor) -> Iterator[list[int]]:
+    """The cheapest first."""
+    channels = input_channels(predictor.model)
+    yield [1, channels, *([32] * 3 if takes_volumes(predictor.model) else [64] * 2)]
+    if size := predictor.tile or predictor.preprocess.size:
+        yield [1, channels, *size]
+    if predictor._last_shape:
+        yield [1, *predictor._last_shape[1:]]
+    yield from [[1, each.in_features] for each in predictor.model.modules() if isinstance(each, nn.Linear)][:1]
+    yield [1, channels, 224, 224]
+
+
+def _outputs(model: nn.Module, task: Task, taps: Sequence[Tap], shape: Sequence[int], nudge: float = 0) -> list[Tensor]:
+    pattern, noise = (torch.from_numpy(generator(key).random(shape, "float32")) for key in (0, 1))
+    images = (4 * pattern - 2 + nudge * (4 * noise - 2)).to(*_place(model))
+    capture = Capture(taps)
+    output = Forward(model, task, PointEstimate(), images, int(nudge > 0), 1, captures=[capture])(0).cpu().float()
+    is_table = isinstance(task, ObjectTask) and output.ndim == 3
+    features = (capture.features.get(tap, torch.zeros(1)).cpu() for tap in taps)
+    return [output[0].T if is_table else _some_of(output), *map(_some_of, features)]
+
+
+def _some_of(values: Tensor) -> Tensor:
+    places = generator(2).choice(values.numel(), min(_VALUES, values.numel()), replace=False)
+    return values.flatten()[torch.from_numpy(places)].clone()
+
+
+def _error(saved: Tensor, found: Tensor) -> float:
+    """Relative. Rounding can reorder a detector's rows and drop a few, so most of them need only a near one."""
+    saved, found = (torch.atleast_2d(each.nan_to_num(0, 0, 0).double()) for each in (saved, found))
+    if saved.shape[1] != found.shape[1]:
+        return math.inf
+    return float((torch.cdist(saved, found).amin(1) / saved.norm(dim=1).clamp(min=1e-6)).median())
+
+
+def _place(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    first = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
+    return first.device, first.dtype
+
+
+def _slack(model: nn.Module) -> float:
+    device, dtype = _place(model)
+    return _HALF_SLACK if dtype.itemsize < 4 else 1 if device.type == "cpu" else _GPU_SLACK

@@ -1,0 +1,168 @@
+"""A predictor from a saved folder, with those of its fitted parts that still hold."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from dubito import adapters
+from dubito.adapters.base import Hints
+from dubito.checkpoints.folder import damaged, read_folder
+from dubito.checkpoints.state import unpacked
+from dubito.checkpoints.weights import load_weights
+from dubito.core.errors import DubitoError
+from dubito.core.names import under
+from dubito.core.settings import still_holds
+from dubito.data.preprocess import Preprocess
+from dubito.nn.model_list import ModelList
+from dubito.predictor.learned import LEARNED, PARTS, rebuilt
+from dubito.predictor.predictor import Predictor
+from dubito.predictor.renaming import LostName, Renaming
+from dubito.predictor.saving import MODEL, settings_of
+from dubito.predictor.wrap import eager_copy, moved, plain_module, wrap
+from dubito.tasks import TASKS
+
+_AFRESH = "or open it without what was fitted, with --unfitted (fitted=False in Python), and fit again"
+_TITLES = {"posterior": "posterior", "novelty": "novelty", "calibration": "calibration, risk and conformal limits"}
+
+
+def restore(
+    folder: Path, model: nn.Module | Sequence[nn.Module] | None, overrides: dict[str, Any], fitted: bool = True
+) -> Predictor:
+    """The predictor saved in ``folder``. ``overrides`` are options of ``wrap`` that replace the saved ones."""
+    settings, tensors = read_folder(folder)
+    try:
+        settings |= {} if fitted else dict.fromkeys((*LEARNED, "probe"))
+        is_given, model = model is not None, _blank_model(folder, settings, model)
+        if "label_numbering" not in settings:
+            settings["label_numbering"] = adapters.hints_of(model).label_numbering
+        settings = _fill(model, folder, settings, tensors, overrides)
+        predictor = wrap(model, **_wrap_options(settings, overrides))
+        predictor.trained_on = rebuilt(settings.get("trained_on"), tensors)  # true of the weights, whatever is dropped
+        kept = _still_valid(settings, predictor)
+        # Code that dubito builds from changes only with a release, and the user's own at any time.
+        if settings.get("probe") and ((is_given and kept) or _upgrades(settings, model)):
+            _check_code(model, folder, settings, tensors)
+        for part in kept & set(PARTS):
+            setattr(predictor, part, rebuilt(settings[part], tensors))
+        if "posterior" in kept:
+            own = (name for name in tensors if name.startswith("posterior."))
+            there = {name: moved(tensors[name], predictor.device) for name in own}
+            predictor.posterior = replace(predictor.posterior, learned=rebuilt(settings["posterior"], there))  # type: ignore[type-var]
+        return predictor
+    except (KeyError, TypeError, AttributeError) as error:
+        raise damaged(folder, error) from error
+
+
+def _blank_model(folder: Path, settings: dict[str, Any], given: nn.Module | Sequence[nn.Module] | None) -> nn.Module:
+    if given is None and settings["architecture"] is None:
+        raise DubitoError(
+            f"dubito cannot build the architecture saved in {folder}; pass it with model=, or on the "
+            f"command line as --model file.py:function --weights {folder}."
+        )
+    if given is None:
+        return adapters.build(settings["architecture"])
+    if isinstance(model := plain_module(given), ModelList):
+        return ModelList(map(eager_copy, model))
+    # One model can stand for all the members of an ensemble that was given as a list.
+    options = settings["method"]["options"]
+    members = settings.get("members") or (options["members"] if options.keys() == {"members"} else None)
+    return ModelList(eager_copy(model) for _ in range(members)) if members else eager_copy(model)
+
+
+def _fill(
+    model: nn.Module, folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor], overrides: dict[str, Any]
+) -> dict[str, Any]:
+    """Put the weights into ``model``. Gives the settings with the names that its modules and tensors have now."""
+    state = unpacked(under(MODEL, tensors), settings.get("other_state", {}))
+    convert = partial(adapters.converted, model, published=settings.get("published_names"))
+    try:
+        prefix = load_weights(model, state, folder, convert)
+    except DubitoError as error:
+        if upgrades := _upgrades(settings, model):
+            raise DubitoError(f"{str(error).removesuffix('.')}, or install {upgrades}, which saved it.") from error
+        raise
+    if state.keys() == model.state_dict().keys():
+        return settings
+    renaming, method = Renaming(model, state, prefix, convert), settings["method"]
+    try:
+        learned = {part: renaming.learned(settings.get(part)) for part in LEARNED}
+        if overrides.get("method", method["name"]) == method["name"]:
+            in_use = {name: value for name, value in method["options"].items() if name not in overrides}
+            method = method | {"options": method["options"] | renaming.options(method["name"], in_use)}
+    except LostName as error:
+        raise DubitoError(
+            f"{folder} uses {error}, which the model no longer has; install "
+            f"{_upgrades(settings, model) or 'the release of its library'} that saved it, {_AFRESH}, giving "
+            "--where (where= in Python) if you gave it before."
+        ) from error
+    return settings | learned | {"method": method}
+
+
+def _upgrades(settings: dict[str, Any], model: nn.Module) -> str:
+    """The releases that saved the folder, where others are installed now."""
+    if not settings.get("releases"):
+        return ""
+    now = adapters.releases_of(model)
+    return " and ".join(f"{name}=={then}" for name, then in settings["releases"].items() if now.get(name, then) != then)
+
+
+def _check_code(model: nn.Module, folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    task = TASKS[settings["task"]["name"]](**settings["task"]["options"])
+    taps = [tap for part in ("novelty", "second_opinion") for tap in (settings[part] or {}).get("taps", ())]
+    if not rebuilt(settings["probe"], tensors).holds_for(model, task, rebuilt(taps, tensors)):
+        upgrades = _upgrades(settings, model)
+        raise DubitoError(
+            f"The model's code has changed since {folder} was saved: the same weights now give other outputs; "
+            f"go back to {upgrades or 'the code that was fitted'}, {_AFRESH}."
+        )
+
+
+def _still_valid(saved: dict[str, Any], predictor: Predictor) -> set[str]:
+    """What was learned holds only for the input, output and noise that it was learned with. The user is told."""
+    current = json.loads(json.dumps(settings_of(predictor)))
+    if current["tile"] and current["tile"] == saved["preprocess"]["size"]:  # the model sees inputs of the same size
+        current["preprocess"]["size"] = current["tile"]
+    of_input = _changed(saved["preprocess"], current["preprocess"])
+    of_noise = []
+    for part in ("task", "method"):
+        is_same = saved[part]["name"] == current[part]["name"]
+        of_noise += _changed(saved[part]["options"], current[part]["options"]) if is_same else [part]
+    # Novelty was learned on the features of the first draw, which another method may not give.
+    of_features = of_input + (of_noise if saved.get("posterior") else [])
+    causes = dict.fromkeys(PARTS, of_noise + of_input) | {"posterior": of_noise, "novelty": of_features}
+    if lost := [part for part in _TITLES if saved.get(part) and causes[part]]:
+        options = dict.fromkeys(name for part in lost for name in causes[part])
+        predictor.notes.append(
+            f"The {', '.join(_TITLES[part] for part in lost)} that were fitted are left out: they hold only for the "
+            f"saved {', '.join(options)}. Keep the saved settings, or fit again with these."
+        )
+        warnings.warn(predictor.notes[-1], stacklevel=1)
+    return {part for part in LEARNED if saved.get(part) and not causes[part]}
+
+
+def _changed(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    def holds(name: str) -> bool:
+        return still_holds({name: saved[name]} if name in saved else {}, {name: current.get(name)})
+
+    # These say how labels are read and results are written.
+    return [name for name in saved | current if name not in ("ignore_index", "category_ids") and not holds(name)]
+
+
+def _wrap_options(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    options = {name: settings[name] for name in ("samples", "precision", "class_names", "palette")}
+    if settings.get("tile"):
+        options |= {"tile": settings["tile"], "size": settings["preprocess"]["size"]}
+    for part in ("task", "method"):
+        if overrides.get(part, settings[part]["name"]) == settings[part]["name"]:
+            options |= {part: settings[part]["name"], **settings[part]["options"]}
+        elif part == "method":
+            del options["samples"]
+    preprocess = Preprocess(**settings["preprocess"])
+    hints = Hints(settings["task"]["name"], preprocess, label_numbering=settings["label_numbering"])
+    return options | {"hints": hints} | overrides
