@@ -1,7 +1,10 @@
 import json
+import tarfile
 
 import pytest
+import safetensors.torch
 import torch
+from predictor.first_release import make
 from small_tasks import fitted, world
 
 import dubito
@@ -22,3 +25,20 @@ def test_a_folder_without_the_later_options_opens_whole(kind, tmp_path, quick_fi
     loaded = dubito.load(tmp_path, each.model)
     assert loaded.describe() == p.describe() and loaded.calibration and loaded.novelty
     torch.testing.assert_close(loaded(each.val[0][0]).total, p(each.val[0][0]).total)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    with tarfile.open(make.ARCHIVE) as archive:
+        archive.extractall(root := tmp_path_factory.mktemp("first_release"), filter="data")
+    return root
+
+
+@pytest.mark.filterwarnings("error:.*are left out")
+@pytest.mark.parametrize("name", make.HOME_MADE | make.BUILT)
+def test_a_folder_that_it_saved_gives_what_it_gave(name, folders):
+    """Those with a model from transformers also hold the names that its release 5.2 gave to modules and tensors."""
+    loaded = dubito.load(folders / name, make.HOME_MADE[name][0]() if name in make.HOME_MADE else None)
+    expected = safetensors.torch.load_file(folders / name / "outputs.safetensors")
+    found = make.outputs_of(loaded, expected.pop("input"))
+    torch.testing.assert_close({key: found.get(key) for key in expected}, expected, atol=1e-3, rtol=2e-3)
