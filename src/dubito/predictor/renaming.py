@@ -14,6 +14,7 @@ from dubito.core.names import plain_name, under
 # The fields of what is learned that hold the names of modules and of tensors, and the options that hold patterns.
 _MODULE_FIELDS, _TENSOR_FIELD, _SITE_OPTIONS = ("module", "layer", "layers"), "names", ("where", "within")
 _SITE_WORDS = ("auto", "own", "head", "all")
+_FIRST_NUMBER = 1000  # above the values that a tensor starts with, where the state has none for it
 
 
 class LostName(LookupError):
@@ -35,11 +36,11 @@ class Renaming:
         if saved.keys() <= self.own.keys():
             self.tensors.update({name: {name} for name in saved})
         else:
-            names = list(saved)
-            numbered = {name: torch.full(saved[name].shape, float(number)) for number, name in enumerate(names)}
+            names = dict(enumerate(saved, _FIRST_NUMBER))
+            numbered = {name: torch.full(saved[name].shape, float(number)) for number, name in names.items()}
             for name, numbers in convert(numbered).items():
-                for number in numbers.unique().tolist() if name in self.own else ():
-                    self.tensors[names[int(number)]].add(name)
+                for number in names.keys() & set(numbers.unique().tolist()) if name in self.own else ():
+                    self.tensors[names[number]].add(name)
         self.saved, self.current = saved, model.state_dict()
         self.earlier_contents, self.contents = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
         for name, now in self.tensors.items():
