@@ -1,4 +1,5 @@
 import gzip
+import json
 import pickle
 import struct
 import subprocess
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from dubito.cli.labelled import held_back
 from dubito.core.errors import DubitoError
 from dubito.data.layouts import IGNORE, LAYOUTS, open_split
 
@@ -276,3 +278,70 @@ def test_real_camvid_colours_agree_with_segnet_ids(real_data):
     assert (original.clip, original.time) == (segnet.clip, segnet.time) == ("0001TP", 229)
     halved = cv2.resize(original.target.astype(np.int16), (480, 360), interpolation=cv2.INTER_NEAREST_EXACT)
     assert (halved == segnet.target).mean() > 0.97
+
+
+def test_masks_that_mix_one_and_white_are_refused(tmp_path):
+    mask_folders(tmp_path, [[0, 1, 0]], [[0, 0, 0]], [[0, 255, 0]])
+    with pytest.raises(DubitoError, match=r"0\.png holds 0 and 1, but .*2\.png holds 0 and white"):
+        open_split(tmp_path, None)
+    assert targets(open_split(tmp_path, None, ignore_index=255))[2] == [[0, IGNORE, 0]]
+    build(tmp_path, {"class_dict.csv": b"id,name\n0,background\n1,crack\n255,void"})
+    assert targets(open_split(tmp_path, None))[2] == [[0, IGNORE, 0]]
+
+
+NOISE = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
+HALVES = np.uint8(np.indices((8, 8))[0] > 3)
+
+
+@pytest.mark.parametrize(
+    "image, mask, split",
+    [("scans/a.jpg", "drawn/a.png", None), ("val/Raw/a.png", "val/GT (v2)/a_mask.png", "val")],
+)
+def test_masks_under_unusual_names_are_no_class(tmp_path, image, mask, split):
+    opened = open_split(build(tmp_path, {image: NOISE, mask: HALVES * 255}), split)
+    assert (opened.task, targets(opened)) == ("segmentation", [HALVES.tolist()])
+    assert open_split(tmp_path, split, task="classification").check() == 2
+
+
+def test_folders_that_may_be_masks_or_classes_need_the_task(tmp_path):
+    build(tmp_path, {"photos/1.png": NOISE, "painted/1.png": HALVES[..., None] * np.uint8([128, 0, 0])})
+    with pytest.raises(DubitoError, match=r"painted looks like the targets for photos.* --task classification"):
+        open_split(tmp_path, None)
+    assert targets(open_split(tmp_path, None, task="segmentation")) == [HALVES.tolist()]
+    for other in (NOISE[::-1], NOISE * 0, NOISE[..., 0]):
+        assert open_split(build(tmp_path, {"painted/1.png": other}), None).layout == "class_folders"
+
+
+@pytest.mark.parametrize("folder", ["maps", "targets", "anomaly"])
+def test_maps_that_are_not_depth_keep_zeros_and_negatives(tmp_path, folder):
+    values = np.float32(NOISE[..., 0]).clip(100) / 8 - 20
+    values[0, :2] = 0, np.nan
+    values[1:, 4:] = np.random.default_rng(0).normal(size=(7, 4))
+    build(tmp_path, {"images/a.png": NOISE, f"{folder}/a.tif": values})
+    for task in (None, "regression"):
+        split = open_split(tmp_path, None, task=task)
+        assert (split.task, split.is_depth) == ("regression", False)
+        np.testing.assert_array_equal(split[0].target, values, strict=True)
+    (tmp_path / folder).rename(tmp_path / "depth")
+    with pytest.raises(DubitoError, match="not depth"):
+        open_split(tmp_path, None, depth_scale=1).check()
+
+
+def test_results_are_no_examples(tmp_path):
+    results = {"cat/a.overlay.jpg": PHOTO, "out/dog/a.overlay.jpg": PHOTO, "run/curves/loss.png": PHOTO}
+    marks = {"out/.dubito-settings.json": b"{}", "run/dubito.json": b"{}"}
+    split = open_split(build(tmp_path / "a", {"cat/a.png": PHOTO, "dog/a.png": PHOTO} | results | marks), None)
+    assert (split.class_names, len(split)) == (("cat", "dog"), 2)
+    assert len(open_split(build(mask_folders(tmp_path / "b", IDS), {"images/0.overlay.jpg": PHOTO}), None)) == 1
+
+
+def test_a_class_may_be_capitalised_in_one_split(tmp_path):
+    build(tmp_path, {"train/cat/a.png": PHOTO, "train/dog/a.png": PHOTO, "val/Dog/a.png": PHOTO})
+    assert targets(open_split(tmp_path, "val")) == [1]
+
+
+def test_a_clip_is_held_back_whole_and_0_is_one(tmp_path):
+    images = [{"id": number, "file_name": "a.png", "video_id": number // 7} for number in range(10)]
+    content = {"categories": [{"id": 1, "name": "cat"}], "images": images}
+    split = open_split(build(tmp_path, {"a.png": PHOTO, "labels.json": json.dumps(content).encode("utf-16")}), None)
+    assert split[0].clip == "0" and held_back(split, 5)[1] == [7, 8, 9]

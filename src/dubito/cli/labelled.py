@@ -8,6 +8,7 @@ import typer
 from dubito.core.errors import DubitoError
 
 if TYPE_CHECKING:
+    from dubito.data.class_matching import ModelClasses
     from dubito.data.layouts import Split
     from dubito.predictor.predictor import Predictor
 
@@ -19,13 +20,14 @@ DepthScale = Annotated[float | None, typer.Option(help="For depth maps: the stor
 
 def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale: float | None) -> "Split":
     from dubito.core.modules import takes_volumes
+    from dubito.data.class_matching import ModelClasses
     from dubito.data.layouts import open_split
     from dubito.data.loader import checked_for
     from dubito.predictor.inputs import read_for
     from dubito.tasks.classes import USUAL_VOID
 
-    if not data.is_dir():
-        raise DubitoError(f"{data} is not a folder; give the folder that holds the data set.")
+    if not (data.is_dir() or (data.suffix in (".yaml", ".yml") and data.is_file())):
+        raise DubitoError(f"{data} is not a folder; give the folder that holds the data set, or its YOLO data.yaml.")
     void = getattr(predictor.task, "ignore_index", USUAL_VOID)
     ignore_index = None if void == USUAL_VOID else void  # each layout knows when 255 is void
     opened = open_split(
@@ -35,6 +37,7 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
         ignore_index=ignore_index,
         depth_scale=depth_scale,
         pixel_range=predictor.preprocess.pixel_range,
+        label_numbering=predictor.label_numbering,
     )
 
     if opened.records[0].pixels is None:
@@ -43,8 +46,27 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
     def for_model(split: "Split") -> "Split":
         return split if takes_volumes(predictor.model) else split.sliced()
 
+    if opened.task == "regression":
+        return for_model(checked_for(opened, None, None))
     outputs = predictor.plain()(predictor.prepare(for_model(opened.subset([0]))[0].image)).shape[1]
-    return for_model(checked_for(opened, None if opened.task == "regression" else outputs, predictor.class_names))
+    classes = vars(ModelClasses.of(predictor, outputs)).copy()
+    if opened.task == "segmentation" and ignore_index is not None:
+        _check_ignore_index(opened, ModelClasses(**classes), ignore_index)
+    return for_model(checked_for(opened, classes.pop("count"), classes.pop("names"), **classes))
+
+
+def _check_ignore_index(split: "Split", model: "ModelClasses", ignore_index: int) -> None:
+    """It is left out of the files and of the model's classes alike, so both must mean the same class by it."""
+    from dubito.data.class_matching import model_labels
+
+    labels = model_labels(split, model)
+    ids = split.category_ids if split.class_names and split.category_ids else range(len(labels))
+    if moved := [number for number, label in zip(ids, labels, strict=False) if label == ignore_index != number]:
+        raise DubitoError(
+            f"The ignore index is {ignore_index}, but the masks' id {moved[0]} is the model's class {ignore_index}; "
+            "give --ignore-index 255 instead. Classes that the class table calls void are left out, and so is id 0 "
+            "under --label-numbering reduced."
+        )
 
 
 def usual_splits(data: Path, task: str | None) -> tuple[str | None, str | None]:
@@ -59,5 +81,11 @@ def usual_splits(data: Path, task: str | None) -> tuple[str | None, str | None]:
 def held_back(split: "Split", one_in: int) -> tuple[list[int], list[int]]:
     """The indices to keep, and those to hold back: evenly spaced, or the end where neighbours are frames of a clip."""
     count = len(split)
-    back = range(count * (one_in - 1) // one_in, count) if split.records[0].clip else range(count - 1, -1, -one_in)
+    back = range(count - 1, -1, -one_in)
+    clips = [record.clip for record in split.records]
+    if any(clip is not None for clip in clips):
+        # A clip stays whole, unless it is the only one.
+        cut = count * (one_in - 1) // one_in
+        starts = [index for index in range(1, count) if clips[index] is None or clips[index] != clips[index - 1]]
+        back = range(min(starts, key=lambda start: abs(start - cut), default=cut), count)
     return [index for index in range(count) if index not in back], sorted(back)

@@ -1,9 +1,10 @@
-"""Per-pixel targets: class masks in their several encodings, and depth maps."""
+"""Per-pixel targets: class masks in their several encodings, depth, and other maps of values."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
@@ -12,8 +13,9 @@ from dubito.data.volumes import is_volume, stored_voxels
 
 Colour = tuple[int, int, int]
 
-_MAX_ID = 65535
+MAX_ID = 65535
 _STRAY = IGNORE - 1
+_NO_DATA_TAG, _MOST_NEGATIVE = 42113, 0.05
 
 
 def _voc_colour(index: int) -> Colour:
@@ -33,6 +35,7 @@ class MaskReader:
         colours: the stored id that each colour stands for.
         ignore: classes to leave out, or stored ids that are no class.
         by_colour: go by the colours of a palette mask instead of its indices.
+        prefer_colours: do so where all of its colours are known.
     """
 
     def __init__(
@@ -42,8 +45,9 @@ class MaskReader:
         *,
         ignore: Collection[int | None] = (),
         by_colour: bool = False,
+        prefer_colours: bool = False,
     ) -> None:
-        stored = np.arange(_MAX_ID + 1)
+        stored = np.arange(MAX_ID + 1)
         table = stored.copy()
         if classes is not None:
             table[:] = _STRAY
@@ -53,7 +57,7 @@ class MaskReader:
         self._table = np.append(table, IGNORE)  # A stored -1 indexes the last entry.
         self._colours = np.array(sorted(colours))
         self._colour_ids = np.array([colours[colour] for colour in sorted(colours)])
-        self._by_colour = by_colour
+        self._by_colour, self._prefer_colours = by_colour, prefer_colours
 
     def __call__(self, path: Path) -> np.ndarray:
         stored = self.stored_ids(path)
@@ -61,9 +65,13 @@ class MaskReader:
         if ids.min() == _STRAY:
             raise DubitoError(
                 f"{path} has ids that this data set does not define: {tally(stored[ids == _STRAY])}. "
-                "Correct the mask, or give that id as the ignore index."
+                "List that class in the class table, or if it means unlabelled, give that id as the ignore index."
             )
         return ids
+
+    def ids_in(self, path: Path) -> set[int]:
+        stored = self.stored_ids(path).ravel("K")
+        return set((np.flatnonzero(np.bincount(stored)) if stored.dtype.kind == "u" else np.unique(stored)).tolist())
 
     def stored_ids(self, path: Path) -> np.ndarray:
         """The ids as the file has them, before any become classes."""
@@ -76,13 +84,12 @@ class MaskReader:
         if pixels.dtype in (np.uint8, np.uint16):
             return pixels
         pixels = pixels.astype(np.float32, copy=False)
-        ids = np.rint(pixels)  # NIfTI's slope leaves whole numbers a little off
-        if not (np.abs(pixels - ids).max() < 0.01 and ids.min() >= -1 and ids.max() <= _MAX_ID):
+        if not is_whole(pixels):
             raise DubitoError(
                 f"{path} holds values from {pixels.min()} to {pixels.max()}, which are not all class ids. "
-                f"Store whole numbers from 0 to {_MAX_ID}."
+                f"Store whole numbers from 0 to {MAX_ID}, or give --task regression (task= in Python) for values."
             )
-        return ids.astype(np.int32)
+        return np.rint(pixels).astype(np.int32)
 
     def _upright(self, path: Path) -> np.ndarray:
         with open_image(path) as image:
@@ -94,9 +101,21 @@ class MaskReader:
             layout = str(getattr(image, "tile", ""))
             step = 85 if "L;2" in layout else 17 if "L;4" in layout else 1
             orientation = load_orientation(image)
-            if image.mode in ("RGBA", "CMYK") or (image.mode in ("P", "PA") and self._by_colour):
+            if image.mode in ("RGBA", "CMYK") or (image.mode in ("1", "P", "PA") and self._goes_by_colour(image)):
                 image = image.convert("RGBA").convert("RGB")
             return turn_upright(np.asarray(image) // step if step > 1 else np.asarray(image), orientation)
+
+    def _goes_by_colour(self, image: Image.Image) -> bool:
+        if self._by_colour or not self._prefer_colours:
+            return self._by_colour
+        # A palette that only shows each index as its own grey says nothing about classes.
+        palette = np.reshape(image.getpalette() or (), (-1, 3))
+        if len(palette) > 1 and (palette == np.arange(len(palette))[:, None]).all():
+            return False
+        used = [colour for _, colour in image.convert("RGBA").convert("RGB").getcolors() or ()]
+        return len(used) == len(image.getcolors() or ()) and bool(
+            np.isin(_pack(np.array(used)), _pack(self._colours)).all()
+        )
 
     def _from_colours(self, rgb: np.ndarray, path: Path) -> np.ndarray:
         packed, known = _pack(rgb), _pack(self._colours)
@@ -112,16 +131,41 @@ class MaskReader:
         )
 
 
-def is_black_and_white(masks: Iterable[np.ndarray]) -> bool:
-    """Whether stored ids are only ever 0 or white, 255 or 65,535, so that white must be the object and not the void."""
-    return all(
-        (((stored == 0) | (stored == 255)).all() or ((stored == 0) | (stored == _MAX_ID)).all()) for stored in masks
-    )
+def is_whole(values: np.ndarray) -> bool:
+    """Whether all could be class ids. NIfTI's slope leaves whole numbers a little off."""
+    ids = np.rint(values)
+    return bool(np.abs(values - ids).max() < 0.01 and ids.min() >= -1 and ids.max() <= MAX_ID)
+
+
+def stored_pixels(path: Path) -> np.ndarray:
+    """(*, channels) upright values of an image or a volume, as the file has them."""
+    if is_volume(path):
+        return stored_voxels(path)
+    with open_image(path) as image:
+        orientation = load_orientation(image)
+        return np.atleast_3d(turn_upright(np.asarray(image), orientation))
+
+
+def read_values(path: Path) -> np.ndarray:
+    """(H, W) float32 as they are stored, with NaN where they are not finite or are a GeoTIFF's mark for no data."""
+    values = _one_channel(path).astype(np.float32)
+    if not is_volume(path):
+        with open_image(path) as image:
+            if mark := getattr(image, "tag_v2", {}).get(_NO_DATA_TAG):
+                values[values == np.float32(mark)] = np.nan
+    return np.where(np.isfinite(values), values, np.float32(np.nan))
 
 
 def read_depth(path: Path, scale: float, *, rotated_bits: int = 0) -> np.ndarray:
     """(H, W) float32 metres, NaN where missing. `scale` is the stored value of one metre."""
     stored = _one_channel(path) if is_volume(path) else _stored_depth(path)
+    below = stored[stored < 0]
+    # One negative value may mark what is missing.
+    if len(below) and len(below) - np.unique(below, return_counts=True)[1].max() > _MOST_NEGATIVE * stored.size:
+        raise DubitoError(
+            f"{path} holds many values below 0, down to {below.min()}, so it is not depth. For other values, name the "
+            "folder maps and leave the depth scale out."
+        )
     if rotated_bits:
         stored = stored.astype(np.uint16)
         stored = (stored >> rotated_bits) | (stored << (16 - rotated_bits))
@@ -140,10 +184,10 @@ def _stored_depth(path: Path) -> np.ndarray:
 
 
 def _one_channel(path: Path) -> np.ndarray:
-    voxels = stored_voxels(path)
-    if voxels.shape[3] > 1:
-        raise DubitoError(f"{path} has {voxels.shape[3]} channels. Store one value for each voxel.")
-    return voxels[..., 0]
+    values = stored_pixels(path)
+    if values.shape[-1] > 1:
+        raise DubitoError(f"{path} has {values.shape[-1]} channels. Store one value for each pixel or voxel.")
+    return values[..., 0]
 
 
 def align(target: np.ndarray, size: tuple[int, ...], orientation: int, *, image: str, path: Path) -> np.ndarray:

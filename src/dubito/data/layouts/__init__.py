@@ -18,13 +18,17 @@ from dubito.data.layouts import (
     mask_folders,
     mnist,
     sunrgbd,
+    unusual_names,
     voc,
     yolo,
+    yolo_yaml,
 )
+from dubito.data.layouts.pairing import find_folders
 from dubito.data.layouts.split import Example, Layout, Options, Split
 
 __all__ = ["IGNORE", "LAYOUTS", "Example", "Split", "open_split", "split_names", "tasks_in"]
 
+_MAP_LAYOUTS = {each.task: each for each in (mask_folders.LAYOUT, depth_folders.LAYOUT, instance_folders.LAYOUT)}
 # The first that fits is taken, so the particular come before the general.
 LAYOUTS: tuple[Layout[Any], ...] = (
     cityscapes.LAYOUT,
@@ -50,8 +54,9 @@ def open_split(
     ignore_index: int | None = None,
     depth_scale: float | None = None,
     pixel_range: PixelRange = None,
+    label_numbering: str | None = None,
 ) -> Split:
-    """One split of the data set at `root`. Call its `check` before any long work.
+    """One split of the data set at `root`, which may also be a YOLO `data.yaml`. Call its `check` before any long work.
 
     Args:
         split: its name, or None for data that has one split or none.
@@ -60,6 +65,7 @@ def open_split(
         ignore_index: a mask id to leave out, beside the layout's own void.
         depth_scale: the stored value of one metre, such as 1000 for millimetres.
         pixel_range: the stored values of black and white in images of over 8 bits.
+        label_numbering: that of the model that it is for, as in `Predictor`.
     """
     root = Path(root)
     if depth_scale is not None and not 1 <= depth_scale < float("inf"):
@@ -68,13 +74,14 @@ def open_split(
         )
     layout, splits = _recognise(root, task or ("regression" if depth_scale else None))
     if split is None and None not in splits:
-        split = default or (next(iter(splits)) if len(splits) == 1 else None)
+        split = default or (next(iter(splits)) if _are_one(*splits.values()) else None)
     if split not in splits:
         names = sorted(filter(None, splits), key=natural_key)
         problem = "has several splits" if split is None else f"has no labelled split {split!r}"
         advice = f"Choose from: {', '.join(names)}" if names else "It is not divided, so leave the split out"
         raise DubitoError(f"{root} ({layout.name}) {problem}. {advice}.")
-    opened = layout.load(splits[split], Options(root, ignore_index, depth_scale))
+    folder = root.parent if root.is_file() else root
+    opened = layout.load(splits[split], Options(folder, ignore_index, depth_scale, label_numbering))
     if not opened:
         what = root if split is None else f"Split {split!r} of {root}"
         raise DubitoError(f"{what} is empty. Expected files laid out as {layout.looks_like}.")
@@ -82,29 +89,71 @@ def open_split(
 
 
 def split_names(root: Path, task: str | None = None) -> list[str | None]:
-    """The splits of the data set at `root`, with None for data that is not divided."""
-    return list(_recognise(Path(root), task)[1])
+    """The splits of the data set at `root`, with None for data that is not divided.
+
+    Of two names for the same files, only the first is given.
+    """
+    splits = _recognise(Path(root), task)[1]
+    places = list(splits.values())
+    return [name for index, (name, place) in enumerate(splits.items()) if places.index(place) == index]
 
 
 def tasks_in(root: Path) -> set[str]:
-    """Those for which the data set at `root` has maps as targets."""
-    return {
-        layout.task
-        for layout in LAYOUTS
-        if layout.task not in ("classification", "detection") and layout.find(Path(root))
-    }
+    """Those for which the data set at `root` has masks, instances or depth as targets."""
+    return {layout.task for layout in LAYOUTS if layout.task in _MAP_LAYOUTS and _is_there(layout, Path(root))}
+
+
+def _is_there(layout: Layout[Any], root: Path) -> bool:
+    return bool(depth_folders.find_depth(root) if layout is depth_folders.LAYOUT else layout.find(root))
+
+
+def _are_one(first: object, *others: object) -> bool:
+    return all(other == first for other in others)
 
 
 def _recognise(root: Path, task: str | None) -> tuple[Layout[Any], Any]:
     other = None
-    for layout in LAYOUTS:
+    is_yaml = root.suffix.lower() in yolo_yaml.SUFFIXES and root.is_file()
+    for layout in [yolo.LAYOUT] if is_yaml else LAYOUTS:
         # Nearly any tree of images would pass for class folders.
-        if (other and layout is class_folders.LAYOUT) or not (splits := layout.find(root)):
+        if layout is class_folders.LAYOUT:
+            if other:
+                continue
+            if task != "classification" and (found := _under_unusual_names(root, task)):
+                return found
+        if not (splits := layout.find(root)):
             continue
+        if (
+            task is None
+            and layout is mask_folders.LAYOUT
+            and depth_folders.holds_fractions(next(iter(splits.values())))
+        ):
+            return depth_folders.LAYOUT, splits
         if task in (None, layout.task) or {task, layout.task} == {"detection", "instances"}:
             return layout, splits
         other = other or layout
     if other:
-        raise DubitoError(f"{root} holds {other.task} data ({other.name}), not {task}. Check the task and path.")
+        advice = "; images and their masks go in folders named images and masks" * (other is class_folders.LAYOUT)
+        raise DubitoError(
+            f"{root} holds {other.task} data ({other.name}), not {task}. Check the task and path{advice}."
+        )
+    if is_yaml:
+        raise DubitoError(f"{root} leads to no images with YOLO labels. Check its path, train, val and names.")
     tried = "; ".join(f"{layout.name} ({layout.looks_like})" for layout in LAYOUTS)
     raise DubitoError(f"{root} is not laid out in a known way. Arrange it as one of those tried: {tried}.")
+
+
+def _under_unusual_names(root: Path, task: str | None) -> tuple[Layout[Any], Any] | None:
+    if not (pairings := unusual_names.pairings(root)):
+        return None
+    images, targets, likely, is_clear = pairings[0]
+    if len(pairings) == 1 and (task in _MAP_LAYOUTS or (task is None and is_clear)):
+        splits = find_folders(root, [targets], [images])
+        return (_MAP_LAYOUTS[task or likely], splits) if splits else None
+    if task is None and class_folders.find(root):
+        folder = "masks" if likely == "segmentation" else "depth or maps"
+        raise DubitoError(
+            f"In {root}, {targets} looks like the targets for {images}, and not like a class. If so, name the folders "
+            f"images and {folder}; if they are classes, give --task classification (task= in Python)."
+        )
+    return None

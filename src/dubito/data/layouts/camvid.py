@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from dubito.data.files import iter_images
+from dubito.data.layouts.listing import images_in
 from dubito.data.layouts.pairing import IMAGE_FOLDERS, MASK_FOLDERS, Folders, find_folders, pair
 from dubito.data.layouts.split import Layout, Options, Record, Split
 from dubito.data.masks import Colour, MaskReader
@@ -45,15 +45,15 @@ def load(folders: Folders, options: Options) -> Split:
     )
     records = [_with_time(record) for record in pair(folders)]
     palette = tuple(group[0] for group in CLASSES.values())
-    return Split(LAYOUT.name, LAYOUT.task, records, reader, tuple(CLASSES), palette)
+    return Split(LAYOUT.name, LAYOUT.task, records, reader, tuple(CLASSES), palette, names_are_assumed=True)
 
 
 def _has_colour_masks(folders: Folders) -> bool:
     """Whether `_L` marks the masks. If it ends an image's name too, it means something else, such as left."""
-    mask = next(iter_images(folders.targets), None)
+    mask = next(images_in(folders.targets), None)
     if mask is None or not mask.stem.endswith("_L"):
         return False
-    return not any(image.stem.endswith("_L") for image in iter_images(folders.images))
+    return not any(image.stem.endswith("_L") for image in images_in(folders.images))
 
 
 def _with_time(record: Record) -> Record:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dubito.core.labels import IGNORE
-from dubito.data.files import iter_images
+from dubito.data.layouts.listing import images_in
 from dubito.data.layouts.pairing import Folders, find_folders, pair
 from dubito.data.layouts.split import Layout, Options, Split
 from dubito.data.masks import Colour, MaskReader
@@ -44,8 +44,9 @@ def load(folders: Folders, options: Options) -> Split:
         dict(zip(palette, label_ids, strict=True)) | {(0, 0, 0): 0},
         ignore=[options.ignore_index],
     )
-    masks = (path for path in iter_images(folders.targets) if path.stem.endswith("_labelIds"))
-    return Split(LAYOUT.name, LAYOUT.task, pair(folders, targets=masks), reader, tuple(CLASSES), palette)
+    masks = (path for path in images_in(folders.targets) if path.stem.endswith("_labelIds"))
+    records = pair(folders, targets=masks)
+    return Split(LAYOUT.name, LAYOUT.task, records, reader, tuple(CLASSES), palette, names_are_assumed=True)
 
 
 LAYOUT: Layout[Folders] = Layout("cityscapes", "segmentation", "leftImg8bit/ beside gtFine/", find, load)

@@ -3,13 +3,15 @@
 import json
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from dubito.core.crops import Crop
 from dubito.core.errors import DubitoError, first_line, needs
+from dubito.data.layouts.listing import read_text
 from dubito.data.layouts.split import Layout, Options, Record, Split
 
 if TYPE_CHECKING:
@@ -50,12 +52,10 @@ class Annotated:
         labels, crowd = (
             torch.tensor([each[key] for each in self.annotations], dtype=torch.long) for key in ("label", "iscrowd")
         )
-        masks = None
-        if all(each.get("segmentation") for each in self.annotations):
-            masks = torch.from_numpy(
-                np.array([self._mask(each, size) for each in self.annotations], bool).reshape(-1, *size)
-            )
-        return Objects(size, torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1), labels, crowd.bool(), masks)
+        has_masks = all(each.get("segmentation") for each in self.annotations)
+        crops = [Crop.of(self._mask(each, size)) for each in self.annotations] if has_masks else None
+        corners = torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1)
+        return Objects(size, corners, labels, crowd.bool(), crops=crops)
 
     def _mask(self, annotation: dict[str, Any], size: tuple[int, int]) -> np.ndarray:
         with needs("pycocotools", "Reading COCO masks"):
@@ -66,7 +66,7 @@ class Annotated:
                 if any(len(polygon) % 2 or not np.isfinite(polygon).all() for polygon in shape):
                     raise ValueError("a polygon is no list of x, y pairs")
                 polygons = [polygon for polygon in shape if len(polygon) >= 6]
-                return runs.decode(runs.merge(runs.frPyObjects(polygons, *size))) if polygons else np.zeros(size)
+                return runs.decode(runs.merge(runs.frPyObjects(polygons, *size))) if polygons else np.zeros((0, 0))
             if tuple(shape["size"]) != size or (
                 isinstance(shape["counts"], list) and sum(shape["counts"]) != math.prod(size)
             ):
@@ -100,34 +100,53 @@ def find(root: Path) -> dict[str | None, Place]:
 
 def _looks_like_coco(file: Path) -> bool:
     with file.open("rb") as opened:
-        opening = opened.read(1 << 16)
+        opening = opened.read(1 << 16).replace(b"\0", b"")  # as in UTF-16
     return b'"file_name"' in opening or b'"category_id"' in opening or b'"categories"' in opening
 
 
 def load(place: Place, options: Options) -> Split:
+    split = read(place.file)
+    return replace(split, records=[replace(each, source=str(_image_path(place, each))) for each in split.records])
+
+
+def read(file: Path) -> Split:
+    """With each image's `file_name` as its source, wherever it may be."""
+    text = read_text(file)
     try:
-        content = json.loads(place.file.read_bytes(), object_hook=_with_whole_numbers)
-        names = {
-            each["id"]: str(each["name"] or each["id"]).strip()
-            for each in sorted(content["categories"], key=lambda each: each["id"])
-        }
+        content = json.loads(text, object_hook=_with_whole_numbers)
+        categories = sorted(content["categories"], key=lambda each: each["id"])
+        names = {each["id"]: str(each["name"] or each["id"]).strip() for each in categories}
         images = {each["id"]: each | {"file_name": each["file_name"].replace("\\", "/")} for each in content["images"]}
-        annotations = list(content["annotations"])
+        annotations = list(content.get("annotations", ()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise DubitoError(f"Cannot read {place.file} as COCO annotations ({cause}). Export it again.") from error
-    if len(images) < len(content["images"]) or len(names) < len(content["categories"]):
-        raise DubitoError(f"{place.file} gives one id to two images or categories. Number them anew.")
+        raise DubitoError(f"Cannot read {file} as COCO annotations ({cause}). Export it again.") from error
+    if len(images) < len(content["images"]) or len(names) < len(categories):
+        raise DubitoError(f"{file} gives one id to two images or categories. Number them anew.")
     labels, by_image = {category: label for label, category in enumerate(names)}, defaultdict(list)
     for annotation in annotations:
-        checked = _checked(place.file, annotation, images, labels)
+        checked = _checked(file, annotation, images, labels)
         by_image[annotation["image_id"]].append(checked)
     records = [
-        Record(str(_image_path(place, image)), Annotated(place.file, image, by_image[key]))
-        for key, image in images.items()
+        Record(image["file_name"], Annotated(file, image, by_image[key]), _clip(image)) for key, image in images.items()
     ]
     ids = tuple(names) if all(isinstance(each, int) for each in names) else None
-    return Split(LAYOUT.name, LAYOUT.task, records, class_names=tuple(names.values()), category_ids=ids)
+    parents = _parents(categories) - {labels[annotation["category_id"]] for annotation in annotations}
+    return Split(
+        LAYOUT.name, LAYOUT.task, records, class_names=tuple(names.values()), category_ids=ids, parent_classes=parents
+    )
+
+
+def _clip(image: dict[str, Any]) -> str | None:
+    return None if image.get("video_id") is None else str(image["video_id"])
+
+
+def _parents(categories: list[dict[str, Any]]) -> frozenset[int]:
+    """Those that others name as their supercategory, and that have none themselves."""
+    above = [str(each.get("supercategory") or "none") for each in categories]
+    return frozenset(
+        label for label, each in enumerate(categories) if above[label] == "none" and str(each["name"]) in above
+    )
 
 
 def _with_whole_numbers(entry: dict[str, Any]) -> dict[str, Any]:
@@ -156,12 +175,13 @@ def _malformed(file: Path, annotation: dict[str, Any], problem: str) -> DubitoEr
     return DubitoError(f"{file}: annotation {annotation.get('id', 'without an id')} {problem}. Correct or remove it.")
 
 
-def _image_path(place: Place, image: dict[str, Any]) -> Path:
-    if path := next((path for folder in place.folders if (path := folder / image["file_name"]).is_file()), None):
+def _image_path(place: Place, record: Record) -> Path:
+    if path := next((path for folder in place.folders if (path := folder / record.source).is_file()), None):
         return path
+    assert isinstance(record.target, Annotated)
     raise DubitoError(
-        f"{place.file}: image {image['id']}, {image['file_name']}, is not in {place.folders[0]}. Add it, or remove it "
-        "from the file."
+        f"{place.file}: image {record.target.image['id']}, {record.source}, is not in {place.folders[0]}. Add it, or "
+        "remove it from the file."
     )
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dubito.core.errors import DubitoError
-from dubito.data.files import iter_images, subfolders, suffix_of
+from dubito.data.files import suffix_of
+from dubito.data.layouts.listing import folders_in, images_in
 from dubito.data.layouts.split import Record
 
 SPLIT_NAMES = frozenset(
@@ -57,10 +58,10 @@ def find_folders(
     """The folders of each split: `train/images`, `images/train`, `train_images`, or `images` alone."""
 
     def side_by_side(parent: Path, prefix: str = "") -> Folders | None:
-        present = {name.lower(): path for name, path in subfolders(parent).items()}
+        present = {name.lower(): path for name, path in folders_in(parent).items()}
 
         def first(words: Sequence[str]) -> Path | None:
-            names = (prefix.lower() + joint + word for word in words for joint in ("", "_", "-"))
+            names = ((prefix + joint + word).lower() for word in words for joint in ("", "_", "-"))
             return next((present[name] for name in names if name in present), None)
 
         images, targets = first([*image_names, ""]), first(target_names)
@@ -68,17 +69,17 @@ def find_folders(
 
     splits: dict[str | None, Folders] = {}
     if whole := side_by_side(root):
-        below = subfolders(whole.images)
+        below = folders_in(whole.images)
         for name, images in below.items():
             if (whole.targets / name).is_dir():
                 splits[name] = Folders(images, whole.targets / name)
         if not has_split_names(below):
             splits[None] = whole
-    children = subfolders(root)
+    children = folders_in(root)
     for name, child in children.items():
         if folders := side_by_side(child):
             splits[name] = folders
-    beside = re.compile(rf"(.+?)[_-]?(?:{'|'.join(target_names)})", re.IGNORECASE)
+    beside = re.compile(rf"(.+?)[_-]?(?:{'|'.join(map(re.escape, target_names))})", re.IGNORECASE)
     for match in filter(None, map(beside.fullmatch, children)):
         if folders := side_by_side(root, match[1]):
             splits[match[1]] = folders
@@ -92,11 +93,11 @@ def pair(
 
     `images` and `targets` narrow the folders down to some of their files.
     """
-    images = list(iter_images(folders.images) if images is None else images)
+    images = list(images_in(folders.images) if images is None else images)
     by_name = {_name(image, folders.images, _IMAGE_AFFIX): image for image in images}
     by_name |= {_name(image, folders.images): image for image in images}
     target_of: dict[Path, Path] = {}
-    for target in iter_images(folders.targets) if targets is None else targets:
+    for target in images_in(folders.targets) if targets is None else targets:
         image = by_name.get(_name(target, folders.targets))
         image = image or by_name.get(_name(target, folders.targets, _TARGET_AFFIX))
         if image is None:
@@ -110,6 +111,12 @@ def pair(
             f"({len(lonely)} of {len(images)} images have none). Add it, or move the image away."
         )
     return [Record(str(image), target_of[image]) for image in images]
+
+
+def bare_name(path: Path, folder: Path) -> tuple[str, ...]:
+    """What an image and its target have in common, whichever this is."""
+    *above, stem = _name(path, folder, _IMAGE_AFFIX)
+    return *above, _TARGET_AFFIX.sub("", stem)
 
 
 def _name(path: Path, folder: Path, affix: re.Pattern[str] | None = None) -> tuple[str, ...]:

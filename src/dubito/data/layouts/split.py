@@ -59,8 +59,12 @@ class Split:
     """Labelled examples, read on demand. It can be pickled, so data loaders may use workers.
 
     Attributes:
+        category_ids: The id that the files give each class, where they have their own.
+        parent_classes: COCO categories that only group others, as Roboflow adds one.
+        names_are_assumed: Whether the names are only those that this layout usually has.
         is_depth: Whether a regression's targets are metres from the camera, and not values of another kind.
         class_mapping: Once it is matched to a model, each of the data's classes beside the model's.
+        label_names: Likewise, what the data calls each of the model's classes.
     """
 
     layout: str
@@ -71,8 +75,11 @@ class Split:
     palette: tuple[Colour, ...] | None = field(default=None, repr=False)
     category_ids: tuple[int, ...] | None = field(default=None, repr=False)
     pixel_range: PixelRange = None
+    parent_classes: frozenset[int] = field(default=frozenset(), repr=False)
+    names_are_assumed: bool = False
     is_depth: bool = False
     class_mapping: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    label_names: tuple[str, ...] | None = field(default=None, repr=False)
     _last_volume: dict[str, tuple[Volume, Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
@@ -168,9 +175,10 @@ class Split:
                 found = f"{record.source} is in class {record.target}"
             else:
                 found = f"{record.target} holds id {tally(target[target >= limit])}"
+            from_one = "if they count from 1, give --label-numbering reduced (label_numbering= in Python); "
             raise DubitoError(
-                f"{found}, but the {limit} classes end at {limit - 1}. "
-                "Check that model and labels belong together, or give that id as the ignore index."
+                f"{found}, but the {limit} classes end at {limit - 1}. Check that model and labels belong together; "
+                f"{from_one * int(target.max() == limit)}if that id means unlabelled, give it as the ignore index."
             )
         return np.flatnonzero(np.bincount(target[target != IGNORE])).tolist()
 
@@ -186,6 +194,7 @@ class Options:
     root: Path
     ignore_index: int | None
     depth_scale: float | None
+    label_numbering: str | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from dubito.core.errors import DubitoError
-from dubito.data.files import iter_images, subfolders
+from dubito.data.layouts.listing import folders_in, images_in
 from dubito.data.layouts.split import Layout, Options, Record, Split
 from dubito.data.masks import read_depth
 
@@ -15,7 +15,7 @@ ROTATED_BITS = 3  # Its depth is stored rotated left, which makes the files visi
 
 
 def find(root: Path) -> dict[str | None, list[Path]]:
-    bases = {None: root} | {None if name == "SUNRGBD" else name: path for name, path in subfolders(root).items()}
+    bases = {None: root} | {None if name == "SUNRGBD" else name: path for name, path in folders_in(root).items()}
     splits = {name: [base / s for s in SENSORS if (base / s).is_dir()] for name, base in bases.items()}
     return {name: sensors for name, sensors in splits.items() if sensors and any(_scenes(sensors[0]))}
 
@@ -31,7 +31,7 @@ def load(sensors: list[Path], options: Options) -> Split:
 
 
 def _scenes(folder: Path) -> Iterator[Path]:
-    for child in subfolders(folder).values():
+    for child in folders_in(folder).values():
         if (child / "image").is_dir() or (child / "depth").is_dir():
             yield child
         else:
@@ -40,7 +40,7 @@ def _scenes(folder: Path) -> Iterator[Path]:
 
 def _only_image(folder: Path) -> Path:
     """A scene's image and depth map have unrelated names, so there must be one of each."""
-    paths = list(iter_images(folder))
+    paths = list(images_in(folder))
     if len(paths) != 1:
         raise DubitoError(f"{folder} holds {len(paths)} images, not one. Unpack the scene again.")
     return paths[0]

@@ -1,9 +1,11 @@
 """Pascal VOC segmentation. Most of its images have no mask, so the lists or the masks say what is in."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from dubito.core.errors import DubitoError
-from dubito.data.files import iter_images
+from dubito.data.layouts.listing import images_in, read_lines
+from dubito.data.layouts.mask_folders import VOID, with_classes
 from dubito.data.layouts.pairing import Folders, pair
 from dubito.data.layouts.split import Layout, Options, Split
 from dubito.data.masks import VOC_COLOURS, MaskReader
@@ -13,7 +15,6 @@ CLASSES = (
     *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train"),
     "tvmonitor",
 )
-VOID = 255
 
 Place = tuple[Folders, Path | None]  # with the file that lists the split
 
@@ -29,25 +30,27 @@ def find(root: Path) -> dict[str | None, Place]:
 
 def load(place: Place, options: Options) -> Split:
     folders, listing = place
-    masks = list(iter_images(folders.targets))
-    names = {mask.stem for mask in masks}
+    masks = {_stem(mask, folders.targets): mask for mask in images_in(folders.targets)}
     if listing is not None:
-        listed = set(filter(None, map(str.strip, listing.read_text("utf-8-sig", "replace").splitlines())))
-        if missing := listed - names:
+        listed = read_lines(listing)
+        if missing := set(listed) - masks.keys():
             raise DubitoError(f"{listing} lists {min(missing)}, which has no mask in {folders.targets}. Add it.")
-        names = listed
-    records = pair(
-        folders,
-        images=(image for image in iter_images(folders.images) if image.stem in names),
-        targets=(mask for mask in masks if mask.stem in names),
-    )
+        masks = {name: masks[name] for name in listed}
+    images = (image for image in images_in(folders.images) if _stem(image, folders.images) in masks)
+    split = replace(with_classes(pair(folders, images=images, targets=masks.values()), folders, options), layout="voc")
+    if split.class_names or split.category_ids:  # CVAT and labelme export other classes in these folders
+        return split
     palette = tuple(VOC_COLOURS)[: len(CLASSES)]
     reader = MaskReader(
         {index: index for index in range(len(CLASSES))},
         {colour: index for colour, index in VOC_COLOURS.items() if colour in palette or index == VOID},
         ignore=(VOID, options.ignore_index),
     )
-    return Split(LAYOUT.name, LAYOUT.task, records, reader, CLASSES, palette)
+    return replace(split, read_target=reader, class_names=CLASSES, palette=palette, names_are_assumed=True)
+
+
+def _stem(path: Path, folder: Path) -> str:
+    return path.relative_to(folder).with_suffix("").as_posix()
 
 
 LAYOUT: Layout[Place] = Layout("voc", "segmentation", "JPEGImages/ beside SegmentationClass/", find, load)

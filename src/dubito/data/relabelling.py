@@ -1,0 +1,90 @@
+"""A split whose targets are a model's own labels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dubito.core.errors import DubitoError
+from dubito.core.labels import IGNORE
+from dubito.core.objects import Objects
+from dubito.data.class_matching import LACKING, ModelClasses, model_labels, names_to_match
+from dubito.data.class_names import GIVE_NAMES
+from dubito.data.layouts import Split
+from dubito.data.layouts.split import Record
+
+_MOST_LISTED = 5
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """The model's label for each of the data's. A class that it lacks is refused only where it occurs."""
+
+    labels: Sequence[int]
+    names: Sequence[str] | None
+    model: ModelClasses
+
+    def __post_init__(self) -> None:
+        # IGNORE indexes the last entry.
+        object.__setattr__(self, "_table", np.array([*self.labels, LACKING, IGNORE]))
+
+    def of(self, ours: np.ndarray | int, found_in: str) -> np.ndarray:
+        theirs = self._table[np.minimum(ours, len(self.labels))]  # type: ignore[attr-defined]
+        if (theirs == LACKING).any():
+            raise DubitoError(f"{found_in} {self._lacking(int(np.asarray(ours)[theirs == LACKING].min()))}.")
+        return theirs
+
+    def _lacking(self, label: int) -> str:
+        taken = set(self.labels)
+        free = [repr(name) for each, name in enumerate(self.model.all_names) if each not in taken and name]
+        left = f" (it has {', '.join(free)} left)" if 0 < len(free) <= _MOST_LISTED else ""
+        return (
+            f"class {self.names[label] if self.names else label!r}, which the model lacks{left}; check that model and "
+            f"labels belong together, or {GIVE_NAMES}"
+        )
+
+
+def relabelled(split: Split, model: ModelClasses) -> Split:
+    labels, names = model_labels(split, model), names_to_match(split, model)
+    lookup = _Labels(labels, names, model)
+    if names or labels != list(range(model.count)) or split.task == "detection":
+        split = _with_labels(split, lookup)
+    is_reduced = not names and labels[0] < 0
+    ours = names or [str(number) for number in range(len(labels))]
+    theirs = {label: name or str(label) for label, name in enumerate(model.all_names or [""] * model.count)}
+    theirs[IGNORE] = "left out"
+    called = {label: str(index - 1) if is_reduced else ours[index] for index, label in enumerate(labels)}
+    label_names = tuple(called.get(label, "") for label in range(model.count))
+    keeps_names = names and all(label_names)
+    return replace(
+        split,
+        class_names=label_names if keeps_names else None,
+        palette=split.palette if labels == list(range(len(split.palette or ()))) else None,
+        label_names=label_names,
+        class_mapping=tuple((name, theirs[label]) for name, label in zip(ours, labels, strict=True) if label in theirs),
+    )
+
+
+def _with_labels(split: Split, lookup: _Labels) -> Split:
+    if split.read_target is not None:
+        return replace(split, read_target=partial(_mask, split.read_target, lookup))
+    if split.task == "detection":
+        records = [replace(record, target=partial(_objects, record, lookup)) for record in split.records]
+        return replace(split, records=records)
+    examples = {record.target: record.source for record in reversed(split.records)}
+    labels = {label: int(lookup.of(label, f"{source} is in")) for label, source in examples.items()}  # type: ignore[arg-type]
+    return replace(split, records=[replace(record, target=labels[record.target]) for record in split.records])
+
+
+def _mask(read: Callable[[Path], np.ndarray], lookup: _Labels, path: Path) -> np.ndarray:
+    return lookup.of(read(path), f"{path} holds")
+
+
+def _objects(record: Record, lookup: _Labels, size: tuple[int, int]) -> Objects:
+    assert callable(record.target)
+    objects = record.target(size)
+    labels = lookup.of(objects.labels.numpy(), f"{record.source} has an object of")
+    return replace(objects, labels=torch.from_numpy(labels))

@@ -1,0 +1,139 @@
+"""Telling labels that are numbered otherwise than the model's classes from a model that is merely poor."""
+
+import math
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from dubito.data.class_names import GIVE_NAMES
+from dubito.data.files import natural_key
+from dubito.predictor.votes import MISSED
+
+Votes = Mapping[tuple[int, int], Sequence[float]]
+Renumbering = dict[int, int]
+
+_LEAST_CURED, _LEAST_GAIN, _LEAST_KAPPA = 0.5, 5, 0.3
+_FALSE_ALARMS = 1e-3
+# In nats. An untrained model may sort easy images consistently, but it hardly prefers one class to the next.
+_LEAST_MARGIN = 0.5
+_MOST_PAIRS, _MOST_NAMES = 12, 40
+
+
+def likely_renumbering(votes: Votes, classes: int, kind: str) -> tuple[Renumbering, float, float] | None:
+    """The model's class for each true one, with the accuracy on the renumbered classes before and after.
+
+    ``kind`` is ``"images"``, ``"pixels"`` or ``"objects"``.
+    """
+    rows = {true for true, _ in votes}
+    best = _most_common_pairs(votes)
+    for mapping, judged, log_choices in _candidates(best, rows, classes, kind):
+        shares = {pair: values[0] for pair, values in votes.items() if pair[0] in judged}
+        if not (total := sum(shares.values())):
+            continue
+        now, cured = (sum(shares.get((row, to(row)), 0) for row in judged) / total for to in (int, mapping.get))  # type: ignore[arg-type]
+        is_cure = cured >= max(_LEAST_CURED, _LEAST_GAIN * now)
+        if is_cure and _evidence(votes, mapping, classes, kind) > log_choices - math.log(_FALSE_ALARMS):
+            return (mapping if shift_of(mapping) and len(mapping) >= len(rows) - 1 else best), now, cured
+    return None
+
+
+def shift_of(mapping: Renumbering) -> int:
+    """1 or -1 if every class is off by that, or else 0."""
+    steps = {to - row for row, to in mapping.items()}
+    return steps.pop() if steps in ({1}, {-1}) else 0
+
+
+def _most_common_pairs(votes: Votes) -> Renumbering:
+    pairs, taken = {}, {MISSED}
+    for true, predicted in sorted(votes, key=lambda pair: -votes[pair][0]):
+        if true not in pairs and predicted not in taken:
+            pairs[true] = predicted
+            taken.add(predicted)
+    return pairs
+
+
+def _candidates(
+    best: Renumbering, rows: set[int], classes: int, kind: str
+) -> Iterator[tuple[Renumbering, set[int], float]]:
+    """Each with the classes whose accuracy counts, and the log of how many such mappings chance could choose from."""
+
+    def orders(count: int) -> float:
+        return math.lgamma(classes + 1) - math.lgamma(classes - count + 1) if classes > 2 else 0.0
+
+    for step in (1, -1):
+        shifted = {row: row + step for row in rows if 0 <= row + step < classes}
+        # The class that falls off one end may be the one at the other.
+        shifted |= {row: best[row] for row in rows - shifted.keys() if best.get(row) == (row + step) % classes}
+        yield shifted, set(shifted), math.log(2) * (classes > 2)
+    yield best, rows, orders(len(best))
+    # Most pixels may be right because the background is, and some classes may keep their place by luck.
+    if kind == "pixels" and best.get(0) == 0:
+        yield best, rows - {0}, orders(len(best) - 1)
+    cycles = list(_cycles(best))
+    for cycle in [set().union(*cycles), *cycles]:
+        yield {row: best[row] for row in cycle}, cycle, orders(len(cycle))
+
+
+def _cycles(mapping: Renumbering) -> Iterator[set[int]]:
+    left = {row: to for row, to in mapping.items() if row != to}
+    while left:
+        first, row = left.popitem()
+        cycle = {first}
+        while row in left:
+            cycle.add(row)
+            row = left.pop(row)
+        if row == first:
+            yield cycle
+
+
+def _evidence(votes: Votes, mapping: Renumbering, classes: int, kind: str) -> float:
+    """Chernoff's bound, in nats, against so many hits from a model whose answers do not depend on the truth."""
+    rows, columns = Counter[int](), Counter[int]()
+    for (true, predicted), (_, cases, _) in votes.items():
+        if true in mapping:
+            rows[true] += cases  # type: ignore[assignment]
+            columns[predicted] += cases  # type: ignore[assignment]
+    hits, margins = (sum(votes[pair][part] for pair in mapping.items() if pair in votes) for part in (1, 2))
+    total = rows.total()
+    share, chance = hits / total, sum(rows[true] * columns[to] for true, to in mapping.items()) / total**2
+    if kind == "objects" and len(mapping) == 1:  # to find them at all shows that the model knows them
+        chance = 1 / (classes + 1)
+    if margins < _LEAST_MARGIN * hits or share - chance <= _LEAST_KAPPA * (1 - chance) + 1e-9:
+        return 0.0
+    return total * sum(p * math.log(p / q) for p, q in ((share, chance), (1 - share, 1 - chance)) if p > 1e-9)
+
+
+def described(mapping: Renumbering, names: Sequence[str] | None) -> str:
+    if step := shift_of(mapping):
+        return f"each label k is the model's class k {'+' if step > 0 else '-'} 1"
+    pairs = [f"{(names and names[row]) or row} -> {to}" for row, to in sorted(mapping.items()) if row != to]
+    return f"the labels are the model's classes {', '.join(pairs[:_MOST_PAIRS])}{', ...' * (len(pairs) > _MOST_PAIRS)}"
+
+
+def remedy(mapping: Renumbering, classes: int, names: Sequence[str] | None, kind: str) -> str:
+    """How to give the mapping, for labels from files that have these ``names`` or else for tensors."""
+    step, order = shift_of(mapping), _completed(mapping, classes)
+    if names is None:
+        if step:
+            return "add 1 to the targets" if step > 0 else "subtract 1 from the targets"
+        lookup = f", as torch.tensor({order})[targets] does" if classes <= _MOST_NAMES else ""
+        return f"renumber the targets{lookup}{', and keep their void as it is' * (kind == 'pixels')}"
+    ordered = [names[row] or "N/A" for row in sorted(range(classes), key=order.__getitem__)]
+    advice = f"give --class-names {shlex.quote(','.join(ordered))} (class_names= in Python)"
+    advice = advice if classes <= _MOST_NAMES else GIVE_NAMES
+    if kind == "pixels" and step < 0:
+        return f"give --label-numbering reduced if 0 means unlabelled, or else {advice}"
+    if kind == "pixels" and step > 0:
+        return f"give --label-numbering usual if the model's processor has do_reduce_labels, or else {advice}"
+    usual = {"natural": sorted(names, key=natural_key), "usual": sorted(names)}
+    if kind == "images" and classes > _MOST_NAMES:
+        return next((f"give --label-numbering {way}" for way in usual if usual[way] == ordered), advice)
+    return advice
+
+
+def _completed(mapping: Renumbering, classes: int) -> list[int]:
+    """A place for every class. Those that were not seen keep their own if it is free."""
+    taken = set(mapping.values())
+    known = {row: row for row in range(classes) if row not in taken} | mapping
+    free = iter(sorted(set(range(classes)) - set(known.values())))
+    return [known[row] if row in known else next(free) for row in range(classes)]
