@@ -52,8 +52,9 @@ class Batch:
 
     def map(self, change: Callable[[Tensor], Tensor], **others: Any) -> "Batch":
         """With ``change`` applied to the images and the targets, and with ``others`` replaced."""
-        tensors = {"images": self.images, "targets": self.targets, "depth": self.depth}
-        return replace(self, **{name: change(each) for name, each in tensors.items() if each is not None} | others)
+        tensors: dict[str, Any] = {"images": self.images, "targets": self.targets, "depth": self.depth}
+        tensors = {name: change(each) for name, each in tensors.items() if each is not None and name not in others}
+        return replace(self, **tensors, **others)
 
     def subset(self, kept: Tensor | Sequence[int]) -> "Batch":
         """The examples that (B,) truth values, or a list of indices, pick."""
@@ -156,7 +157,7 @@ def _are_same(first: Any, second: Any) -> bool:
 
 
 def _from_parts(parts: Sequence[Any], names: set[str]) -> Iterator[Batch]:
-    images, targets, *more = *parts, None, None
+    images, targets, *more = [*parts, *[None] * 2]
     if not all(part is None or _names_images(part, names) for part in more):
         raise DubitoError(
             f"A batch has {len(parts)} parts, and dubito cannot tell what each is; give batches of (images, targets), "

@@ -30,7 +30,8 @@ def likely_renumbering(votes: Votes, classes: int, kind: str) -> tuple[Renumberi
         shares = {pair: values[0] for pair, values in votes.items() if pair[0] in judged}
         if not (total := sum(shares.values())):
             continue
-        now, cured = (sum(shares.get((row, to(row)), 0) for row in judged) / total for to in (int, mapping.get))  # type: ignore[arg-type]
+        now = sum(share for (true, predicted), share in shares.items() if predicted == true) / total
+        cured = sum(share for (true, predicted), share in shares.items() if predicted == mapping.get(true)) / total
         is_cure = cured >= max(_LEAST_CURED, _LEAST_GAIN * now)
         if is_cure and _evidence(votes, mapping, classes, kind) > log_choices - math.log(_FALSE_ALARMS):
             return (mapping if shift_of(mapping) and len(mapping) >= len(rows) - 1 else best), now, cured

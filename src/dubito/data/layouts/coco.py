@@ -176,7 +176,7 @@ def _malformed(file: Path, annotation: dict[str, Any], problem: str) -> DubitoEr
 
 
 def _image_path(place: Place, record: Record) -> Path:
-    if path := next((path for folder in place.folders if (path := folder / record.source).is_file()), None):
+    if path := next(filter(Path.is_file, (folder / record.source for folder in place.folders)), None):
         return path
     assert isinstance(record.target, Annotated)
     raise DubitoError(

@@ -10,7 +10,7 @@ from dubito.data.files import iter_images, subfolders
 OVERLAY, SETTINGS = ".overlay.jpg", ".dubito-settings.json"
 NIFTI_MAPS = ("prediction", "total", "epistemic", "risk", "novelty")
 _MAP_ENDINGS = tuple(f".{name}.nii.gz" for name in NIFTI_MAPS)
-_CURVES, _MARKS_OF_TRAINING = "curves", ("dubito.json", ".dubito-resume")
+_CURVES, _MARKS_OF_TRAINING = "curves", ("dubito.json", ".dubito-resume", ".dubito-lock")
 
 
 def images_in(folder: Path) -> Iterator[Path]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import cv2
 import numpy as np
 
 from dubito.core.crops import Crop
 from dubito.core.errors import DubitoError
+from dubito.core.opencv import cv2
 from dubito.data.layouts.class_tables import find_table, read_table
 from dubito.data.layouts.listing import images_in, read_text
 from dubito.data.layouts.pairing import Folders, find_folders
@@ -109,8 +109,9 @@ def load(place: Place, options: Options) -> Split:
             raise DubitoError(f"{min(strays)} has no image of the same name in {folders.images}. Add or remove it.")
     stated = place.description
     names = (stated and stated.names) or _listed_names(options.root, next(iter(labelled.values()), options.root))
-    limits = len(names) if names else stated and stated.classes, stated.keypoint_values if stated else 0
-    records = [Record(str(image), TextLabels(file, *limits)) for image, file in labelled.items()]
+    classes = len(names) if names else stated.classes if stated else None
+    keypoint_values = stated.keypoint_values if stated else 0
+    records = [Record(str(image), TextLabels(file, classes, keypoint_values)) for image, file in labelled.items()]
     return Split(LAYOUT.name, LAYOUT.task, records, class_names=names)
 
 
