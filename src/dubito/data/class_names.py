@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from difflib import SequenceMatcher
 
-GIVE_NAMES = "give the data's names in the model's order with --class-names (class_names= in Python)"
+GIVE_NAMES = "give the data's class names in the model's order with --class-names (class_names= in Python)"
 _VOID = frozenset({"void", "ignore", "ignored", "unlabeled", "unlabelled", "unannotated"})
 _BACKGROUND = frozenset({"background", "bg", "backgroundclass"})
 _ANY_CLASS = frozenset({"", "foreground", "fg", "object"})
