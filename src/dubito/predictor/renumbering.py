@@ -5,6 +5,8 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from dubito.data.class_names import GIVE_NAMES
 from dubito.data.files import natural_key
 from dubito.predictor.votes import MISSED
@@ -24,8 +26,9 @@ def likely_renumbering(votes: Votes, classes: int, kind: str) -> tuple[Renumberi
 
     ``kind`` is ``"images"``, ``"pixels"`` or ``"objects"``.
     """
-    rows = {true for true, _ in votes}
-    best = _most_common_pairs(votes)
+    if not _any_class_strays(votes):
+        return None
+    rows, best = {true for true, _ in votes}, _best_pairs(votes)
     for mapping, judged, log_choices in _candidates(best, rows, classes, kind):
         shares = {pair: values[0] for pair, values in votes.items() if pair[0] in judged}
         if not (total := sum(shares.values())):
@@ -44,13 +47,25 @@ def shift_of(mapping: Renumbering) -> int:
     return steps.pop() if steps in ({1}, {-1}) else 0
 
 
-def _most_common_pairs(votes: Votes) -> Renumbering:
-    pairs, taken = {}, {MISSED}
-    for true, predicted in sorted(votes, key=lambda pair: -votes[pair][0]):
-        if true not in pairs and predicted not in taken:
-            pairs[true] = predicted
-            taken.add(predicted)
-    return pairs
+def _best_pairs(votes: Votes) -> Renumbering:
+    """The one-to-one mapping under which most is right."""
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+
+    pairs = [pair for pair in votes if pair[1] != MISSED]
+    count = 1 + max(max(pair) for pair in votes)
+    # Each class has a column of its own beyond the others, so that it may stay without a partner.
+    weights = {pair: 1 + votes[pair][0] + (pair[0] == pair[1]) / 4 for pair in pairs}
+    weights |= {(row, count + row): 1 for row in range(count)}
+    graph = csr_array((list(weights.values()), tuple(np.array(list(weights), np.int32).T)))
+    rows, columns = min_weight_full_bipartite_matching(graph, maximize=True)
+    return {row: to for row, to in zip(rows.tolist(), columns.tolist(), strict=True) if to < count}
+
+
+def _any_class_strays(votes: Votes) -> bool:
+    """Whether any class is taken for another far more often than for itself."""
+    own = {true: values[0] for (true, predicted), values in votes.items() if true == predicted}
+    return any(pair[1] != MISSED and votes[pair][0] >= _LEAST_GAIN * own.get(pair[0], 0) for pair in votes)
 
 
 def _candidates(

@@ -22,9 +22,13 @@ class BinaryMaskCheck:
 
     Those are masks in which 255 is the object and not the void, and classes that the model numbers otherwise. It
     holds only plain values, since it is saved with an evaluation's progress.
+
+    Args:
+        temperature: That of the predictions. Fitted to wrong labels, it hides how sure the model is.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, temperature: float = 1.0) -> None:
+        self._temperature = temperature
         self._marks: dict[Hashable, int] = {}
         self._votes: dict[tuple[int, int], list[float]] = {}
         self._about: tuple[int, str, Sequence[str] | None] | None = None
@@ -44,7 +48,7 @@ class BinaryMaskCheck:
             self._see_masks(targets, batch.clips or [None] * len(targets))
         if any(prediction.probs.stride()):
             self._about = prediction.shape[1], "pixels" if prediction.map_size else "images", batch.label_names
-            self._add(class_votes(prediction.probs, targets))
+            self._add(class_votes(prediction.probs, targets, self._temperature))
 
     def merge(self, other: "BinaryMaskCheck") -> None:
         self._marks |= {key: marks | self._marks.get(key, 0) for key, marks in other._marks.items()}

@@ -20,7 +20,7 @@ _POINTS, _MOST_REGIONS = 1024, 16  # of one image
 _LEAST_IOU, _LEAST_SCORE = 0.5, 0.25
 
 
-def class_votes(probs: Tensor, targets: Tensor) -> Iterator[Vote]:
+def class_votes(probs: Tensor, targets: Tensor, temperature: float) -> Iterator[Vote]:
     """From a grid of points. Neighbouring pixels are not independent, so each region of a mask is one case."""
     classes, axes = probs.shape[1], targets.ndim - 1
     for axis in range(-axes, 0):
@@ -46,7 +46,9 @@ def class_votes(probs: Tensor, targets: Tensor) -> Iterator[Vote]:
     present = np.bincount(images, 1 / sizes[region], len(grid))
     cases = np.maximum(np.minimum(regions, _MOST_REGIONS) / np.maximum(present, 1), 1)[images] / sizes[region]
     pairs, pair = np.unique(true * classes + predicted, return_inverse=True)
-    sums = np.stack([np.bincount(pair, weights) for weights in (np.ones(len(pair)), cases, cases * margins)], 1)
+    sums = np.stack(
+        [np.bincount(pair, weights) for weights in (np.ones(len(pair)), cases, cases * margins * temperature)], 1
+    )
     return ((divmod(key, classes), values) for key, values in zip(pairs.tolist(), sums.tolist(), strict=True))
 
 
