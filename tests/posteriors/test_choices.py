@@ -3,7 +3,6 @@
 import copy
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from scipy.stats import spearmanr
@@ -72,6 +71,7 @@ def test_loading_with_other_options_keeps_only_what_still_holds(tmp_path):
 
 @pytest.mark.parametrize("method", ["laplace", "distill", "bootstrap", "concrete"])
 def test_export_gives_the_same(method, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
     p, images = fitted("segmentation", method, samples=4), world("segmentation").val[0][0][:1]
     dubito.export(p, tmp_path / "model.onnx", size=(12, 16))
     (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["epistemic"], {"images": images.numpy()})

@@ -75,7 +75,8 @@ def test_unasked_tiles_are_small_and_waste_little(height, width):
 def test_a_tiled_predictor_is_fitted_saved_and_streamed(tmp_path, quick_fits):
     images = nets.images(12, 70, 100)
     data = [(images, images[:, 0].gt(0).long())]
-    predictor = dubito.wrap(strided(), "segmentation", "laplace", tile=(48, 48)).fit(data).calibrate(data)
+    predictor = dubito.wrap(strided(), "segmentation", "laplace", tile=(48, 48)).fit(data)
+    predictor.calibrate([(-images, images[:, 0].lt(0).long())])
     predictor.save(tmp_path)
     out, again = predictor(images[:1]), dubito.load(tmp_path, model=strided())(images[:1])
     assert out.risk.shape == out.novelty.shape == (1, 70, 100)
@@ -103,3 +104,10 @@ def test_tiles_keep_the_image_at_its_own_size():
 def test_tiles_that_make_no_sense_are_refused(model, options, message):
     with pytest.raises(dubito.DubitoError, match=message):
         dubito.wrap(model(), **options)(nets.images())
+
+
+def test_a_model_of_one_size_fits_and_calibrates_in_tiles(quick_fits):
+    model = nets.Custom(lambda net, x: net.head(net.stem(x) + torch.zeros(64, 64)))
+    train, val = ([(each, each[:, 0].gt(0).long())] for each in (nets.images(2, 70, 150, seed) for seed in (0, 1)))
+    out = dubito.wrap(model, "segmentation", tile=(64, 64), samples=2).fit(train).calibrate(val)(val[0][0])
+    assert out.risk.shape == out.novelty.shape == (2, 70, 150)

@@ -269,7 +269,7 @@ def broken():
         (lambda: dubito.wrap(broken(), "regression")(nets.images()), "NaN or infinity"),
         (lambda: dubito.wrap(nets.segmenter(), "segmentation")(nets.images() * torch.nan), "check the input"),
         (
-            lambda: dubito.wrap(nets.Custom(lambda net, x: {"a": x, "b": x}), "segmentation")(nets.images()),
+            lambda: dubito.wrap(nets.Custom(lambda net, x: {"a": x, "b": -x}), "segmentation")(nets.images()),
             "output_key=",
         ),
     ],
@@ -278,8 +278,3 @@ def test_bad_input_gets_one_clear_line(attempt, message):
     with pytest.raises(DubitoError, match=message) as caught:
         attempt()
     assert "\n" not in str(caught.value)
-
-
-def test_probabilities_that_are_read_as_logits_are_pointed_out():
-    with pytest.warns(UserWarning, match="ends in a sigmoid"):
-        dubito.wrap(torch.nn.Sequential(nets.segmenter(1), torch.nn.Sigmoid()), "segmentation")(nets.images())

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import nets
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.testing import assert_close
 
 import dubito
 from benchmarks.cases import CASES
+from dubito.runners.agreement import agrees
 
 
 def assert_fast_equals_plain(model, inputs, task="segmentation", samples=7, **options):
@@ -22,7 +25,14 @@ def assert_fast_equals_plain(model, inputs, task="segmentation", samples=7, **op
 
 
 def is_replayed(predictor, images):
-    return "repeats only" in predictor.runner.explain(predictor.forward_for(images))
+    return whole_passes(predictor, images) == 1
+
+
+def whole_passes(predictor, images):
+    passes = []
+    with predictor.model.register_forward_pre_hook(lambda *_: passes.append(1)):
+        predictor(images)
+    return len(passes)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -31,23 +41,85 @@ def test_benchmark_models(name):
     assert is_replayed(assert_fast_equals_plain(CASES[name].model(), [images], CASES[name].task, 4), images)
 
 
+RERUN = [
+    nets.written_through_view,
+    nets.branch_on_noise,
+    nets.scale_by_item,
+    nets.shape_from_noise,
+    nets.through_numpy,
+    nets.through_list,
+    nets.own_randomness,
+    nets.reshaped_in_place,
+]
+
+
 @pytest.mark.parametrize("function", nets.AWKWARD)
 def test_awkward_models(function):
-    assert_fast_equals_plain(nets.Custom(function), [nets.images() + 1, nets.images(seed=1) - 1])
+    fast = assert_fast_equals_plain(nets.Custom(function), [nets.images() + 1, nets.images(seed=1) - 1])
+    fast(nets.images())
+    assert is_replayed(fast, nets.images()) == (function not in RERUN)
+    assert ("repeats only" in fast.explain(nets.images())) == (function not in RERUN)
 
 
 @pytest.mark.parametrize("function", [each for each in nets.AWKWARD if each is not nets.written_through_view])
 def test_awkward_models_need_no_help_from_the_first_call_check(function, monkeypatch):
-    monkeypatch.setattr("dubito.runners.fast._agrees_with_plain_loop", lambda *_: True)
+    monkeypatch.setattr("dubito.runners.fast._fault", lambda *_: (None, True))
     assert_fast_equals_plain(nets.Custom(function), [nets.images() + 1, nets.images(seed=1) - 1])
 
 
-def test_a_value_smuggled_past_the_recorder_is_caught():
-    def smuggle(net, x):
-        noisy = net.drop(net.stem(x))
-        return net.head(noisy) * len(repr(noisy.std())) * float(repr(noisy.std())[7:12])
+def smuggled(values):
+    """A number that depends on the noise, by a way that no operation shows."""
+    with torch._C._DisableTorchDispatch():
+        return float(values.std())
 
-    assert_fast_equals_plain(nets.Custom(smuggle), [nets.images()])
+
+def smuggle(net, x):
+    noisy = net.drop(net.stem(x) - net.stem(0 * x))
+    return net.head(noisy) * smuggled(noisy)
+
+
+def smuggle_beside_a_huge_channel(net, x):
+    return smuggle(net, x) - torch.tensor([1e6, 0, 0, 0])[:, None, None]
+
+
+def smuggle_on_one_branch(net, x):
+    return smuggle(net, x) if x.mean() < 0 else net.head(net.drop_channels(net.stem(x)))
+
+
+def smuggle_unless_the_first_draws_diverge(net, x):
+    noisy = net.drop_channels(net.stem(x))
+    return net.head(noisy if noisy[0, 0].any() else -noisy) * smuggled(noisy)
+
+
+@pytest.mark.parametrize(
+    "function", [smuggle, smuggle_beside_a_huge_channel, smuggle_on_one_branch, smuggle_unless_the_first_draws_diverge]
+)
+def test_a_value_smuggled_past_the_recorder_is_caught(function):
+    assert_fast_equals_plain(nets.Custom(function), [nets.images() + 1, nets.images() - 1])
+
+
+@pytest.mark.parametrize("value", [0, torch.nan])
+def test_a_blank_or_broken_first_input_does_not_pass_for_a_check(value):
+    fast, plain = (dubito.wrap(nets.Custom(smuggle), "segmentation", runner=name) for name in ("fast", "plain"))
+    with suppress(dubito.DubitoError):
+        fast(nets.images() * value)
+    assert_close(fast(nets.images()).probs, plain(nets.images()).probs)
+
+
+def test_nan_agrees_with_no_number():
+    values = torch.ones(2, 3)
+    broken = values.index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(torch.nan))
+    assert agrees(values + 1e-6, values) and agrees(broken, broken)
+    assert not any(agrees(*pair) for pair in [(broken, values), (values, broken), (values * 1.01, values)])
+
+
+def test_explain_counts_the_draws_that_ran_the_whole_model():
+    predictor = dubito.wrap(nets.Custom(nets.branch_on_noise), "segmentation", samples=10)
+    predictor(nets.images())
+    reruns = whole_passes(predictor, nets.images()) - 1
+    assert reruns in (4, 6) and f"{reruns} of the 9 further draws ran the whole model" in predictor.explain(
+        nets.images()
+    )
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
@@ -117,7 +189,8 @@ def test_random_programs(program):
         return net.head(net.drop_channels(sum(values) / len(values)))
 
     images = nets.images(1, 6, 8)
-    assert is_replayed(assert_fast_equals_plain(nets.Custom(run), [images]), images)
+    fast = assert_fast_equals_plain(nets.Custom(run), [images])
+    assert whole_passes(fast, images) <= 2 or any(name == "branch" for name, *_ in program)
 
 
 def test_bfloat16_is_close_to_float32():

@@ -1,7 +1,6 @@
 from dataclasses import replace
 
 import nets
-import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,9 @@ from dubito.runners.onnx_graph import Graph
 from dubito.runners.plain import PlainRunner
 from dubito.runners.tape import Slot
 from dubito.runners.taps import Capture, Tap
+
+onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
 
 
 def is_frozen(model, frames, task="segmentation", samples=1, taps=(), **options):

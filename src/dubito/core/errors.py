@@ -25,6 +25,15 @@ def needs(package: str, purpose: str) -> Iterator[None]:
         raise DubitoError(f"{purpose} needs a package that is missing; run: pip install {package}") from error
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's error has a class of its own; the other allocators' are told by their words."""
+    words = ("out of memory", "can't allocate memory", "not enough memory", "invalid buffer size", "alloc_failed")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError)
+        and (type(error).__name__ == "OutOfMemoryError" or any(each in str(error).lower() for each in words))
+    )
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit inside one of ours."""
     lines = str(error).strip().splitlines()

@@ -181,6 +181,17 @@ def cropped(maps: Tensor, size: Sequence[int]) -> Tensor:
     return maps
 
 
+def result_size(map_size: Sequence[int], input_size: Sequence[int]) -> tuple[int, ...]:
+    """A map is brought to its input's size, unless it is larger than rounding explains: then it keeps its detail."""
+    is_larger = all(own >= 1.2 * given for own, given in zip(map_size, input_size, strict=True))
+    return tuple(map_size if is_larger else input_size)
+
+
+def unpadded_size(map_size: Sequence[int], padded: Sequence[int], size: Sequence[int]) -> list[int]:
+    """The part of a map over a ``padded`` input that lies over the input of ``size``."""
+    return [-(-own * length // whole) for own, whole, length in zip(map_size, padded, size, strict=True)]
+
+
 def has_aspect(size: Sequence[int], of: Sequence[int]) -> bool:
     """Whether ``size`` is ``of`` at some scale, allowing for the rounding of strides."""
     return max((new - 1) / old for new, old in zip(size, of, strict=True)) <= 1.1 * min(

@@ -1,10 +1,11 @@
-"""Reading, copying and borrowing a user's model."""
+"""Reading and copying a user's model."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 
+import torch
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
@@ -23,6 +24,10 @@ def takes_volumes(model: nn.Module) -> bool:
     return isinstance(_first_convolution(model), nn.Conv3d)
 
 
+def dtype_of(model: nn.Module) -> torch.dtype:
+    return next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
+
+
 def _first_convolution(model: nn.Module) -> nn.Module | None:
     return next((module for module in model.modules() if isinstance(module, (nn.Conv2d, nn.Conv3d))), None)
 
@@ -33,6 +38,14 @@ def copied(model: nn.Module) -> nn.Module:
     return copy.deepcopy(
         model, {id(each): each.detach().clone() for each in values if isinstance(each, Tensor) and not each.is_leaf}
     )
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """Several times as fast as ``modules()``, for checks on every call. A shared module is listed each time."""
+    found = [model]
+    for module in found:
+        found += (each for each in module._modules.values() if each is not None)
+    return found
 
 
 def tensors_in(model: nn.Module) -> dict[str, Tensor]:
@@ -51,7 +64,7 @@ def tensor_named(model: nn.Module, name: str) -> Tensor:
 
 @contextmanager
 def swapped(model: nn.Module, values: Mapping[str, Tensor | None]) -> Iterator[None]:
-    """For a while, ``values`` stand in for the parameters and buffers of those names, wherever they are tied."""
+    """For a while, ``values`` stand in for the tensors of those names, wherever they are tied. It is for shadows."""
     stand_ins = {id(tensor_named(model, name)): value for name, value in values.items()}
     stores: list[dict] = [store for module in model.modules() for store in (module._parameters, module._buffers)]
     places = [(store, key, tensor) for store in stores for key, tensor in store.items() if id(tensor) in stand_ins]

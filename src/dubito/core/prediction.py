@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
-import cv2
 import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
-from dubito.core.maps import resized
+from dubito.core.maps import resized, result_size
+from dubito.core.opencv import cv2
 from dubito.core.top_class import top_class
 
 
@@ -28,6 +28,7 @@ class Prediction:
         clues: What the features say of each cell of pixels, for ``risk`` to read.
         draws: (S, B, C, *) probabilities or means of every draw, if they were asked for.
         stride: Input pixels to one of its own. It is above 1 only inside a stream.
+        is_enlarged: The model's maps are larger than its input, as in super-resolution.
     """
 
     aleatoric: Tensor
@@ -38,6 +39,7 @@ class Prediction:
     clues: Tensor | None = field(default=None, repr=False)
     draws: Tensor | None = None
     stride: int = field(default=1, repr=False)
+    is_enlarged: bool = field(default=False, repr=False)
 
     @cached_property
     def total(self) -> Tensor:
@@ -81,6 +83,10 @@ class Prediction:
         values = {each.name: getattr(self, each.name) for each in fields(self)} | {"image_novelty": None, "clues": None}
         changed: dict[str, Any] = {name: change(value) for name, value in values.items() if isinstance(value, Tensor)}
         return replace(self, clues=None, **changed)
+
+    def size_for(self, image_size: Sequence[int]) -> tuple[int, ...]:
+        """The size of the maps that are given for an image: its own, unless that would shrink an enlarged map."""
+        return result_size(self.map_size, image_size) if self.is_enlarged else tuple(image_size)
 
     def resized(self, size: Sequence[int]) -> Self:
         """This prediction with its maps at ``size``."""
@@ -153,8 +159,16 @@ class ClassPrediction(Prediction):
         return scores.masked_fill_(self.labels == targets, -torch.inf)
 
     def mask(self, label: int) -> Tensor:
-        """(B, *) conformal mask: on average, it holds the calibrated share of an image's pixels of that class."""
-        return surprise(self.probs[:, label]) <= calibrated(self.mask_limits[label] if self.mask_limits else None)
+        """(B, *) conformal mask: it holds the calibrated share of that class's images, or on average of its pixels."""
+        limit = self.mask_limits[label] if self.mask_limits else None
+        if limit is None and self.set_limit is not None:
+            raise DubitoError(
+                f"Class {label} was in too few of the images or clips that calibrate saw for a conformal mask; calibrate "
+                "on data with more of that class."
+                if self.mask_limits
+                else "This calibration has no limit for each class; calibrate again."
+            )
+        return surprise(self.probs[:, label]) <= calibrated(limit)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,6 +216,7 @@ def resize_maps(maps: Tensor, size: Sequence[int]) -> Tensor:
 def calibrated(limit: float | None) -> float:
     if limit is None:
         raise DubitoError(
-            "There is no conformal guarantee for this yet; calibrate on more independent images or clips."
+            "There is no conformal guarantee for this yet; calibrate on enough images or clips that the model was not "
+            "trained on."
         )
     return limit

@@ -58,6 +58,8 @@ class Posterior:
     name: ClassVar[str]
     stochastic: ClassVar[bool] = True
     needs_labels: ClassVar[bool] = True
+    masks_values: ClassVar[bool] = False
+    """Whether its noise has the shape of the model's features, and so has to find the batch in them."""
     learned: Any = None
 
     @property
@@ -90,7 +92,7 @@ class Posterior:
         return self
 
     def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
-        """A context in which one call of ``model`` is one draw."""
+        """A context in which one call of ``model`` is one draw. That is a shadow, which it may hook and change."""
         raise NotImplementedError
 
 
@@ -110,8 +112,9 @@ class Task:
         """The tensor of interest in whatever the model returned, with the batch first."""
         raise NotImplementedError
 
-    def see_last_step(self, name: str) -> None:
-        """Told once what the model does last, such as ``"sigmoid"``, if a runner comes to know."""
+    def after_activation(self) -> "Task":
+        """This task for a model that ends in a sigmoid or softmax."""
+        return self
 
     def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
         """Whether a selected tensor of this shape is a map over images of that shape."""

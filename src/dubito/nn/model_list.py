@@ -27,7 +27,9 @@ class ModelList(nn.ModuleList):
         differing = {}
         for name, first in members[0].items():
             values = [each[name] for each in members]
-            if "num_batches_tracked" not in name and not all(each is first or each.equal(first) for each in values):
+            if "num_batches_tracked" not in name and not all(
+                each.is_set_to(first) or each.equal(first) for each in values
+            ):
                 differing[f"0.{name}"] = values
         return differing
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
-from dubito.core.modules import tensors_in
+from dubito.core.modules import copied, tensors_in
 from dubito.core.protocols import Problem, Sampling
 from dubito.nn.bayes import BayesLayer, check_estimator, to_bayesian
 from dubito.nn.priors import GaussianPrior, Prior, ScaleMixturePrior
-from dubito.posteriors.parts.converted import train_converted
+from dubito.posteriors.parts.converted import train_converted, widened
 from dubito.posteriors.parts.course import Trained, check_positive, sizes_of
 from dubito.posteriors.parts.layers import chosen_layers
 from dubito.posteriors.parts.weights import Gaussian, injected
@@ -71,7 +71,11 @@ class BayesByBackprop(Trained):
             return self
         layers = list(chosen_layers(problem.model, self.where, problem.survey))
         model = to_bayesian(
-            problem.model, layers, prior=_PRIORS[self.prior], estimator=self.estimator, spread=self.spread
+            widened(copied(problem.model)),
+            layers,
+            prior=_PRIORS[self.prior],
+            estimator=self.estimator,
+            spread=self.spread,
         )
         if self.learns(model):
             raise DubitoError(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dubito.core.modules import channel_axis, copied, submodule, tensors_in, with_replaced
 from dubito.core.protocols import Problem, Sampling
 from dubito.nn.concrete import ConcreteDropout, softness
-from dubito.posteriors.parts.converted import train_converted
+from dubito.posteriors.parts.converted import train_converted, widened
 from dubito.posteriors.parts.course import Trained, check_positive, sizes_of
 from dubito.posteriors.parts.layers import chosen_layers, joined, parameter_names
 from dubito.posteriors.parts.masking import Masker
@@ -47,6 +47,7 @@ class Concrete(Trained):
     learned: LearnedRates | None = field(default=None, repr=False)
 
     name: ClassVar[str] = "concrete"
+    masks_values: ClassVar[bool] = True
 
     def check(self, model: nn.Module) -> None:
         super().check(model)
@@ -59,7 +60,7 @@ class Concrete(Trained):
     def fitted(self, problem: Problem) -> Self:
         if not self.learns(problem.model):
             return self
-        model = copied(problem.model)
+        model = widened(copied(problem.model))
         layers = {name: model.get_submodule(name) for name in chosen_layers(problem.model, self.where, problem.survey)}
         own, sizes = tensors_in(model), sizes_of(model, parameter_names(model, layers))
         wrappers = {

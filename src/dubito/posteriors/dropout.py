@@ -52,6 +52,7 @@ class Dropout(Posterior):
     within: Sequence[str] | None = None
 
     name: ClassVar[str] = "dropout"
+    masks_values: ClassVar[bool] = True
 
     def check(self, model: nn.Module) -> None:
         if self.rate is not None and not 0 < self.rate < 1:

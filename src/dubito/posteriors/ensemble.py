@@ -1,7 +1,6 @@
 """Deep ensembles (Lakshminarayanan et al., 2017): of the user's models, or of heads that ``fit`` trains."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -59,17 +58,9 @@ class GivenMembers(Posterior):
         with torch._C._DisableTorchDispatch():
             differing = model.differing_tensors()
         if differing is None:
-            return _running(model, sampling)
+            choice = Listed("", torch.arange(len(model)), f"{len(model)} models of different designs")
+            model.chosen = sampling.inject(choice).tolist()  # type: ignore[assignment]
+            return nullcontext()
         if not differing:
             raise DubitoError("The models of the ensemble are all the same; give models that were trained apart.")
         return injected(model, {name: Listed(name, values) for name, values in differing.items()}, sampling)
-
-
-@contextmanager
-def _running(model: ModelList, sampling: Sampling) -> Iterator[None]:
-    choice = Listed("", torch.arange(len(model)), f"{len(model)} models of different designs")
-    model.chosen = sampling.inject(choice).tolist()  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        model.chosen = 0

@@ -68,7 +68,7 @@ class Hamiltonian(Members):
         init = torch.cat([each.flatten() for each in start.values()]).expand(self.chains, -1)
         with warnings.catch_warnings(action="ignore", category=NotMixedWarning):
             options = {"warmup": self.steps, "step_size": self.learning_rate or 0.1, "max_leapfrogs": self.leapfrogs}
-            chains = hmc(of_chains, init, self.steps, seed=int(torch.randint(2**31, ())), **options)  # type: ignore[arg-type]
+            chains = hmc(of_chains, init, self.steps, seed=int(torch.randint(2**31, ())), until_mixed=False, **options)  # type: ignore[arg-type]
         # Hidden units can swap places, so chains are compared by what they predict.
         kept = chains.samples[:: math.ceil(self.steps / 50)]
         outputs = torch.stack([course.outputs(0, named(each)).flatten()[:64] for each in kept.flatten(0, 1)])

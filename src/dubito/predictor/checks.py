@@ -25,6 +25,8 @@ def check_output(prediction: Prediction, images: Tensor, class_names: Sequence[s
     if not (prediction.total.sum().isfinite() or prediction.total.isfinite().all()):  # the sum is the faster test
         culprit = "its weights" if images.isfinite().all() else "the input, which holds NaN or infinity too"
         raise DubitoError(f"The model's output holds NaN or infinity; check {culprit}.")
+    if isinstance(prediction, ObjectPrediction):
+        prediction.check_pixels()
     names, classes = len(class_names or ()), prediction.shape[1]
     named = {ClassPrediction: max(names, 2), ObjectPrediction: names}  # one name may stand for a one-logit model
     if names and named.get(type(prediction), classes) != classes:

@@ -32,7 +32,7 @@ def describe(predictor: "Predictor") -> str:
         predictor.tile and f"tiles of {'x'.join(map(str, predictor.tile))}",
         calibration.describe() if calibration else "not calibrated",
         calibration and calibration.coverage and f"conformal coverage {calibration.coverage:.0%}",
-        novelty and f"novelty at {novelty.false_alarm_rate:.1%} false alarms",
+        novelty and novelty.describe(),
     ]
     return "; ".join(str(part) for part in parts if part) + "."
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
-from dubito.core.maps import on_grid, sparse_grid
+from dubito.core.maps import on_grid, result_size, sparse_grid
+from dubito.core.modules import dtype_of
 from dubito.core.prediction import Prediction
 from dubito.core.protocols import Noise, Posterior
 from dubito.core.seeds import generator
@@ -36,7 +37,7 @@ class BatchLesson:
 
     def outputs(self, value_of: Callable[[Noise], Tensor]) -> Tensor:
         maps = self.rehearsal.play(value_of)
-        return (maps.resized(self.padded_size) if self.grid else maps).at(self.grid)[0]
+        return (maps.resized(result_size(maps.shape[3:], self.padded_size)) if self.grid else maps).at(self.grid)[0]
 
 
 class LessonMaker:
@@ -56,8 +57,12 @@ class LessonMaker:
 
     def forward(self, images: Tensor, posterior: Posterior, model: nn.Module | None = None) -> Forward:
         self.outline(images)
-        padded = self._plain.padded(images)
-        return Forward(self._plain.model if model is None else model, self._plain.task, posterior, padded, 0, 1)
+        forward = self._plain.forward_for(self._plain.padded(images), samples=1)
+        forward = replace(forward, posterior=posterior, bfloat16=False, one_by_one=False)
+        if model is None:
+            return forward
+        is_widened = forward.images.is_floating_point() and dtype_of(model) != self._plain.dtype
+        return replace(forward, model=model, images=forward.images.float() if is_widened else forward.images)
 
     def lesson(
         self, batch: Batch, posterior: Posterior, model: nn.Module | None, teacher: "Predictor | None", record: bool

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -72,6 +73,8 @@ def stitched(
         part = predict(tile, request if number == len(tiles) // 2 else replace(request, capture=None))
         if len(part.map_size) != len(size):
             raise DubitoError("The model gives one answer for an image, and only maps can be joined from parts.")
+        if part.is_enlarged:
+            raise DubitoError("The model's maps are larger than its input, and cannot be joined from tiles or slices.")
         check_classes(part.shape[1], size)
         weight = math.prod(each.view(-1, *[1] * axis) for axis, each in enumerate(reversed(tile.weights)))
         weight = torch.as_tensor(weight).to(part.aleatoric)
@@ -105,14 +108,17 @@ class TiledBatches:
 
 
 def _cut(batch: Batch, tiles: Sequence[Tile], number: int) -> Iterator[Batch]:
-    targets, size = batch.targets, batch.images.shape[2:]
-    targets = nearest(targets, size) if targets is not None and batch.sources else targets
+    if batch.sources:
+        batch = batch.map(partial(nearest, size=batch.images.shape[2:]), images=batch.images)
     # The tiles of one image are no more independent than the frames of a clip.
     given = enumerate(batch.clips or [None] * len(batch.images))
     clips = [(number, index) if clip is None else clip for index, clip in given]
     for tile in tiles:
-        images = on_grid(batch.images, tile.region).contiguous()
-        yield Batch(images, None if targets is None else on_grid(targets, tile.region), batch.sources, clips)
+        yield batch.map(partial(within, tile), clips=clips, times=None)
+
+
+def within(tile: Tile, maps: Tensor) -> Tensor:
+    return on_grid(maps, tile.region).contiguous()
 
 
 def _tensors(prediction: Prediction) -> Iterator[tuple[str, Tensor]]:

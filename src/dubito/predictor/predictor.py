@@ -1,7 +1,6 @@
 """The predictor."""
 
 import copy
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -12,14 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dubito.calibration import Calibration
+from dubito.calibration import Calibration, finished
 from dubito.calibration.novelty import Novelty
 from dubito.calibration.opinion import SecondOpinion
 from dubito.core.errors import DubitoError, ModelError
 from dubito.core.limits import MAX_SAMPLES
-from dubito.core.maps import cropped, on_grid
+from dubito.core.maps import cropped, unpadded_size
+from dubito.core.memory import naming_lack_of_memory
+from dubito.core.modules import dtype_of
 from dubito.core.prediction import Prediction
-from dubito.core.protocols import Posterior, Site, Task
+from dubito.core.protocols import Posterior, Task
 from dubito.data.frames import VideoSource, timed_frames
 from dubito.data.images import ImageSource
 from dubito.data.preprocess import Preprocess
@@ -29,15 +30,16 @@ from dubito.predictor import fitting
 from dubito.predictor.checks import check_input, check_output
 from dubito.predictor.explain import describe, explain
 from dubito.predictor.inputs import read_for, run_on
-from dubito.predictor.mosaic import Tile, checked_tile, stitched, tiles_over, usual_tile
+from dubito.predictor.mosaic import Tile, checked_tile, stitched, tiles_over, usual_tile, within
 from dubito.predictor.padding import Padder
+from dubito.predictor.planner import Placement, Planner
 from dubito.predictor.problem import Report
 from dubito.predictor.request import Request, summarise
+from dubito.predictor.staleness import ModelStamp
 from dubito.predictor.stream import Stream
 from dubito.runners.fast import FastRunner
 from dubito.runners.forward import Forward, NoNoise
 from dubito.runners.plain import PlainRunner
-from dubito.runners.survey import survey
 from dubito.runners.taps import Capture
 from dubito.video.motion import Flow
 from dubito.video.smoothing import Smoothing, smoothing_named
@@ -45,6 +47,7 @@ from dubito.video.smoothing import Smoothing, smoothing_named
 DEFAULT_SAMPLES = 30
 RUNNERS: dict[str, type[FastRunner | PlainRunner]] = {"fast": FastRunner, "plain": PlainRunner}
 PRECISIONS = ("float32", "bfloat16")
+_FITTED = ("posterior", "calibration", "novelty", "second_opinion")
 
 
 class Predictor:
@@ -52,6 +55,7 @@ class Predictor:
 
     Attributes:
         model: The plain module.
+        asked_task: The task with the options that were given; ``task`` adds what the model itself shows.
         preprocess: What ``predict`` does to an image before the model sees it.
         tile: The size of the overlapping tiles that a larger input is cut into.
         class_names: One name for each class, if they are known.
@@ -60,6 +64,7 @@ class Predictor:
             ``"natural"`` puts the folder class2 before class10, and ``"reduced"`` masks hold each class plus 1.
         calibration: What ``calibrate`` learned.
         novelty: What ``fit`` learned, beside ``second_opinion``.
+        trained_on: Fingerprints of the images that ``fit`` was given, by which ``calibrate`` knows them.
         notes: What ``fit`` chose, and what it changed.
     """
 
@@ -82,7 +87,8 @@ class Predictor:
             if value not in allowed:
                 raise DubitoError(f"{name} is {value!r}; use {' or '.join(map(repr, allowed))}.")
         posterior.check(model)
-        self.model, self.task, self.posterior = model, task, posterior.for_model(model)
+        self._stamp: ModelStamp | None = None
+        self.model, self.asked_task, self.posterior = model, task, posterior.for_model(model)
         if self.posterior.learns(model) and not task.has_likelihood:
             raise DubitoError(
                 f"The method {posterior.name!r} learns from a likelihood, which a model for {task.name} does not have; "
@@ -95,10 +101,19 @@ class Predictor:
         self.calibration: Calibration | None = None
         self.novelty: Novelty | None = None
         self.second_opinion: SecondOpinion | None = None
+        self.trained_on: Tensor | None = None
         self.notes: list[str] = []
-        self._padder = Padder()
-        self._placement: tuple[Posterior, Posterior] | None = None
+        self._padder, self._planner = Padder(), Planner()
+        self._placement: Placement | None = None
+        self._takes_longer_tiles: dict[tuple[int, ...], bool] = {}
         self._last_shape: tuple[int, ...] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The model is stamped when the first fitted part arrives, and the stamp goes with the last."""
+        super().__setattr__(name, value)
+        if name in _FITTED:
+            parts = (self.posterior.learned, *(vars(self).get(each) for each in _FITTED[1:]))
+            self._stamp = None if all(each is None for each in parts) else self._stamp or ModelStamp(self.model)
 
     def __call__(
         self,
@@ -122,29 +137,48 @@ class Predictor:
 
     def run(self, images: Tensor, request: Request) -> Prediction:
         check_input(images)
-        if not (tiles := self.tiles_for(images)):
-            return self._run_whole(images, request)
+        if not (request.turn or torch.compiler.is_compiling()):  # a stream and a graph are checked as they begin
+            self.check_model()
 
         def predict(tile: Tile, request: Request) -> Prediction:
-            return self._run_whole(on_grid(images, tile.region).contiguous(), request)
+            return self._run_whole(within(tile, images), request)
 
-        try:
-            return stitched(images.shape[2:], tiles, predict, request)
-        except ModelError:  # a model of one fixed size cannot take the longer tiles at the edges
-            return stitched(images.shape[2:], self.tiles_for(images, aligned=False), predict, request)
+        with naming_lack_of_memory(images.shape):
+            tiles = self.tiles_for(images)
+            return stitched(images.shape[2:], tiles, predict, request) if tiles else self._run_whole(images, request)
 
-    def tiles_for(self, images: Tensor, aligned: bool = True) -> list[Tile]:
+    def check_model(self) -> None:
+        """Refuse a model that has changed since ``fit`` or ``calibrate``."""
+        if self._is_stale():
+            steps = "calibrate" if self.posterior.learned is None and self.novelty is None else "fit and calibrate"
+            raise DubitoError(f"The model's weights or code have changed since they were fitted on; {steps} again.")
+
+    def tiles_for(self, images: Tensor) -> list[Tile]:
         """Empty where one pass will do."""
-        tile = self.tile or (usual_tile(images.shape[2:]) if self.task.name == "segmentation" else None)
-        tiles = tiles_over(images.shape[2:], tile, aligned) if tile else []
+        size = images.shape[2:]
+        tile = self.tile or (usual_tile(size) if self.task.name == "segmentation" else None)
+        tiles = tiles_over(size, tile) if tile else []
+        if tile and any(part.stop - part.start > side for part, side in zip(tiles[-1].region, tile, strict=True)):
+            tiles = tiles if not self.tile or self._takes_more_than(tile, images) else tiles_over(size, tile, False)
         return tiles if len(tiles) > 1 else []
+
+    def _takes_more_than(self, tile: Sequence[int], images: Tensor) -> bool:
+        """A model of one fixed size cannot take the longer tiles at the edges."""
+        if tuple(tile) not in self._takes_longer_tiles:
+            blank = torch.zeros(1, images.shape[1], *(side + 1 for side in tile), dtype=images.dtype)
+            try:
+                self.plain()._run_whole(blank, Request())
+                self._takes_longer_tiles[tuple(tile)] = True
+            except DubitoError as error:
+                self._takes_longer_tiles[tuple(tile)] = not isinstance(error, ModelError)
+        return self._takes_longer_tiles[tuple(tile)]
 
     def _run_whole(self, images: Tensor, request: Request) -> Prediction:
         images = self._on_device(images)
         self._last_shape = tuple(images.shape)
         prediction = self._padder.run(images, lambda padded: self._predict_padded(padded, images.shape[2:], request))
         check_output(prediction, images, self.class_names)
-        return self.calibration.after(prediction) if self.calibration else prediction
+        return finished(prediction, self.calibration)
 
     def fit(
         self,
@@ -166,19 +200,38 @@ class Predictor:
             seed: Fixes the noise of training.
             on_progress: Told the name of each long step, and how much of it is done.
         """
-        fitting.fit(self, train, val, false_alarm_rate if novelty else None, seed, on_progress)
+        fresh = self._without_stale_parts()
+        fitting.fit(fresh, train, val, false_alarm_rate if novelty else None, seed, on_progress)
+        if self.calibration and self._is_stale():
+            fresh.notes.append("The earlier calibration held for other weights, and is gone; calibrate again.")
+        vars(self).update(vars(fresh))
         return self
 
-    def calibrate(self, val: Iterable[Any], *, coverage: float | None = None) -> Self:
+    def calibrate(self, val: Iterable[Any], *, coverage: float | None = None, held_out: bool = True) -> Self:
         """Learn the temperature or variance scale, the risk and the conformal limits. Call it after ``fit``.
 
         Args:
-            val: Batches of (images, targets) that the model was not trained on.
+            val: Batches of (images, targets) that the model was not trained on. Images that ``fit`` was given yield no
+                coverage and no risk.
             coverage: For conformal sets, masks and intervals. A set too small for it is refused. By default
                 it is 0.9, or there are none if the set is too small.
+            held_out: False for images that the model may have trained on. Only the temperature is then learned.
         """
-        fitting.calibrate(self, val, coverage)
+        if self.posterior.learned is not None or self.novelty:
+            self.check_model()
+        fresh = self._without_stale_parts()
+        fitting.calibrate(fresh, val, coverage, is_held_out=held_out)
+        vars(self).update(vars(fresh))
         return self
+
+    def _is_stale(self) -> bool:
+        return self._stamp is not None and not self._stamp.fits(self.model)
+
+    def _without_stale_parts(self) -> Self:
+        if not self._is_stale():
+            return self.variant()
+        posterior: Any = self.posterior
+        return self.unfitted().variant(posterior=replace(posterior, learned=None) if posterior.learned else posterior)
 
     def variant(self, **attributes: Any) -> Self:
         """A predictor on the same model, with these attributes replaced."""
@@ -200,7 +253,8 @@ class Predictor:
     def predict(self, image: ImageSource, *, seed: int = 0) -> Any:
         """Predict for a path, a PIL image, an HxWx3 RGB array or a volume: a batch of one, at its own size."""
         pixels = read_for(self, image)
-        return run_on(self, pixels, Request(seed)).resized(size_of(pixels))
+        prediction = run_on(self, pixels, Request(seed))
+        return prediction.resized(prediction.size_for(size_of(pixels)))
 
     def stream(self, source: VideoSource, *, fps: float = 30, **options: Any) -> Iterator[Any]:
         """``predict`` for each frame of a video, smoothed over time.
@@ -212,8 +266,8 @@ class Predictor:
         """
         stream = self.start_stream(fps=fps, **options)
         if isinstance(source, int):  # reading ahead would make a live picture late
-            return (stream.push(image, time) for image, time in timed_frames(source))
-        return stream.push_all(timed_frames(source))
+            return (stream.push(image, time) for image, time in timed_frames(source, self.preprocess.pixel_range))
+        return stream.push_all(timed_frames(source, self.preprocess.pixel_range))
 
     def start_stream(
         self,
@@ -255,7 +309,16 @@ class Predictor:
         """
         from dubito.predictor.saving import save
 
+        self.check_model()
         save(self, Path(folder), half)
+
+    @property
+    def task(self) -> Task:
+        return self._planner.task(self.asked_task)
+
+    @task.setter
+    def task(self, task: Task) -> None:
+        self.asked_task, self._planner = task, Planner()
 
     @property
     def samples(self) -> int:
@@ -279,12 +342,12 @@ class Predictor:
 
     @property
     def dtype(self) -> torch.dtype:
-        return next((each.dtype for each in self.model.parameters() if each.is_floating_point()), torch.float32)
+        return dtype_of(self.model)
 
     @property
     def placed(self) -> Posterior:
         """The posterior with its sites decided, once there has been a call."""
-        return self._placement[1] if self._placement else self.posterior
+        return self._placement.placed if self._placement else self.posterior
 
     def padded(self, images: Tensor) -> Tensor:
         """As the model gets them, once there has been a call on their size."""
@@ -300,16 +363,14 @@ class Predictor:
                 "dubito fit."
             )
         bfloat16 = self.precision == "bfloat16"
-        forward = Forward(self.model, self.task, self.posterior, images, seed, samples or self.samples, bfloat16)
-
-        def sites(candidate: Posterior) -> list[Site]:
-            return survey(replace(forward, posterior=candidate))
-
+        forward = self._planner.planned(
+            Forward(self.model, self.asked_task, self.posterior, images, seed, samples or self.samples, bfloat16)
+        )
         if afresh:
-            return replace(forward, posterior=self.posterior.placed(self.model, sites))
-        if self._placement is None or self._placement[0] is not self.posterior:
-            self._placement = self.posterior, self.posterior.placed(self.model, sites)
-        return replace(forward, posterior=self._placement[1])
+            return Placement(forward, whole_batch=True).applied_to(forward)
+        if (placement := self._placement) is None or placement.posterior is not self.posterior:
+            self._placement = placement = Placement(forward, whole_batch=False)
+        return placement.applied_to(forward)
 
     def _predict_padded(
         self, images: Tensor, size: Sequence[int], request: Request
@@ -327,7 +388,13 @@ class Predictor:
                 forward(0)
                 forward = replace(forward, captures=())
             forward = replace(forward, turn=request.turn)
-            return summarise(self.runner.draws(forward), forward, request, adjust)
+            outcome = summarise(self.runner.draws(forward), forward, request, adjust, size)
+            for capture in captures if forward.margins else ():
+                capture.features = {
+                    tap: forward.margins.features_over(each, images.shape[2:])  # type: ignore[union-attr]
+                    for tap, each in capture.features.items()
+                }
+            return outcome
 
         try:
             prediction, map_size = attempt(afresh=False)
@@ -335,15 +402,20 @@ class Predictor:
             prediction, map_size = attempt(afresh=True)  # this input took a branch around the usual sites
         if self.novelty:
             prediction = self.novelty.added_to(prediction, own.features)
+        kept = unpadded_size(prediction.map_size, images.shape[2:], size) if map_size else size
+        for capture in captures if prediction.is_enlarged else ():
+            capture.input_size = prediction.map_size
         if map_size and images.shape[2:] != size:
-            kept = [math.ceil(length / prediction.stride) for length in size]
             prediction = prediction.map(lambda maps: cropped(maps, kept).contiguous())
         if self.second_opinion:
-            prediction = replace(prediction, clues=self.second_opinion.clues(own, size))
+            clues = self.second_opinion.clues(own, kept if prediction.is_enlarged else size)
+            prediction = replace(prediction, clues=clues)
         return prediction, map_size
 
     def _on_device(self, images: Tensor) -> Tensor:
-        return images.detach().to(self.device)
+        """A subclass of tensor, such as MONAI's, would carry its own rules into every later step."""
+        is_plain = type(images) is Tensor or torch.compiler.is_compiling()
+        return (images if is_plain else images.as_subclass(Tensor)).detach().to(self.device)
 
     def _draws(self, asked: int | None) -> int:
         if asked is not None and not (isinstance(asked, (int, np.integer)) and 1 <= asked <= MAX_SAMPLES):

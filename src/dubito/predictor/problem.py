@@ -2,15 +2,16 @@
 
 import copy
 import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dubito.calibration import blank_calibration
+from dubito.calibration.seen import fingerprints
 from dubito.core.batches import Batch, batches_of, opening_of
 from dubito.core.errors import DubitoError
 from dubito.core.labels import known
@@ -48,7 +49,7 @@ class FitProblem:
         self.example = opening[0].images[:8] if opening[0].images[0].numel() > 10_000 else opening[0].images[:256]
         self.is_dense = predictor.task.is_dense(self._maker.outline(self.example).shape, self.example.shape)
         self.example = self.example[:2] if self.is_dense else self.example
-        self._left_out: set[int] = set()
+        self._left_out = np.empty(0, np.int64)
         self._last_lessons: tuple[Posterior, list[BatchLesson]] | None = None
 
     @property
@@ -115,7 +116,7 @@ class FitProblem:
         other = copy.copy(self)
         other.notes, other._last_lessons = [], None
         if self._val is None:
-            other._left_out = {_fingerprint(image) for batch in self._held_out for image in batch.images}
+            other._left_out = np.concatenate([fingerprints(batch.images) for batch in self._held_out])
         return other
 
     def verdict(self, posterior: Posterior) -> str:
@@ -137,11 +138,10 @@ class FitProblem:
     def _training(self) -> Iterator[Batch]:
         for batch in batches_of(self._reported(self._train, "Reading the training data")):
             # Examples are told by their content, since a loader may shuffle.
-            kept = self._left_out and torch.tensor([_fingerprint(each) not in self._left_out for each in batch.images])
-            if not isinstance(kept, Tensor):
+            if not len(self._left_out):
                 yield batch
-            elif kept.any():
-                yield batch.subset(kept)
+            elif (kept := ~np.isin(fingerprints(batch.images), self._left_out)).any():
+                yield batch.subset(torch.from_numpy(kept))
 
     def _made(
         self, batches: Iterable[Batch], posterior: Posterior, model: nn.Module | None, teacher: Any, record: bool
@@ -161,10 +161,6 @@ class FitProblem:
             yield batch
             if isinstance(batches, list):
                 self.report(title, number, len(batches))
-
-
-def _fingerprint(image: Tensor) -> int:
-    return zlib.crc32(image.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _seconds(predictor: "Predictor", images: Tensor) -> float:

@@ -51,10 +51,9 @@ def _sampled(
     groups: list[Maps] = []
     grid: Sequence[slice] = ()
 
-    def sample(maps: Maps) -> None:
+    def sample(maps: Maps, size: Sequence[int]) -> None:
         nonlocal grid
-        is_dense = predictor.task.is_dense(maps.shape[1:], batch.images.shape)
-        grid = sparse_grid(batch.images.shape[2:] if is_dense else (), _PIXELS_AN_IMAGE, generator(seed))
+        grid = sparse_grid(size, _PIXELS_AN_IMAGE, generator(seed))
         groups.append(Maps(maps.at(grid).clone(), basis=maps.basis))
 
     prediction = predictor.run(batch.images, Request(on_draws=sample))

@@ -8,13 +8,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
 
 from dubito.core.background import workers
 from dubito.core.errors import DubitoError
+from dubito.core.opencv import cv2
 from dubito.core.prediction import Prediction
 from dubito.core.summary import Summary
 from dubito.data.images import ImageSource, read_image
@@ -119,7 +119,8 @@ class Stream:
         job = self._job(images, time, pixels.shape[:2])
 
         def run() -> Prediction:
-            prediction = job.run().resized(pixels.shape[:2] if resize else images.shape[2:])
+            prediction = job.run()
+            prediction = prediction.resized(prediction.size_for(pixels.shape[:2] if resize else images.shape[2:]))
             # Found now, since torch in the caller's thread would have to fight the workers for the cores.
             getattr(prediction, "labels", None)
             return prediction

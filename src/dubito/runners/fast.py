@@ -1,15 +1,15 @@
 """One real pass, then only what the noise reaches for every other draw."""
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
-from dubito.core.errors import DubitoError, ModelError, first_line
+from dubito.core.errors import ModelError, first_line
 from dubito.core.maps import Maps
+from dubito.runners.agreement import agrees
 from dubito.runners.forward import Forward
 from dubito.runners.heap import keep_freed_memory
 from dubito.runners.plain import PlainRunner
@@ -24,50 +24,85 @@ _ACCELERATOR_GROUP_VALUES = 64_000_000
 # Past this many draws a group must be tiny, so that memory does not grow with the number of draws.
 _GROUP_DRAWS, _TINY_GROUP_VALUES = 16, 100_000
 _ENOUGH_TOGETHER = 5
-_CHECKED_SIDE = 512
+_DRAWS_TRIED, _MOST_CHECKS = 8, 3
+_MISMATCH = "a replayed draw did not match the model's own"
+_DIVERGES = "the noise changes a branch or a shape in the model's code"
+
+
+@dataclass
+class _Plan:
+    """Draw 0, and the tape for the rest, or the reason why there is none. ``reruns`` counts the draws that left it."""
+
+    first: Maps | None
+    tape: Tape | None
+    operations: int = 0
+    obstacle: str | None = None
+    reruns: list[int] = field(default_factory=list)
 
 
 class FastRunner:
-    """Gives what the plain loop gives, and turns to that loop for any model or draw where it could not."""
+    """Gives what the plain loop gives, and turns to that loop for any model or draw where it could not.
+
+    Each sequence of operations is checked against the plain loop the first time that it is recorded.
+    """
 
     def __init__(self) -> None:
-        self._trusted: bool | None = None
+        self._faults: dict[object, str | None] = {}
+        self._checks: Counter[object] = Counter()
         keep_freed_memory()
         # Where vmap has no rule for a step it loops over the draws, and would print a warning each time.
         torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
 
     def draws(self, forward: Forward) -> Iterator[Maps]:
         """The outputs of all draws, in order and in groups."""
-        return gathered(self._as_computed(forward))
-
-    def _as_computed(self, forward: Forward) -> Iterator[Maps]:
-        first, tape = self._plan(forward)[:2]
-        # Through a single layer, playing draw 0 again costs less than joining it to the others.
-        start = int(tape is None or forward.samples < _ENOUGH_TOGETHER or not is_one_layer(tape))
-        if start:
-            yield first
-        del first
-        yield from replayed(tape, forward, range(start, forward.samples)) if tape else PlainRunner().draws(forward, 1)
+        return gathered(_as_computed(self._plan(forward), forward))
 
     def explain(self, forward: Forward) -> str:
-        _, tape, recorder = self._plan(forward)
-        if tape is None:
-            return f"Every draw runs the whole model, because {recorder.obstacle}."
-        text = f"One pass runs {recorder.operations} operations. Each further draw repeats only {len(tape.steps)}"
-        return text + (", and is resized inside the summary." if tape.resizes else ".")
+        """It computes the draws, and reports what they took."""
+        plan = self._plan(forward)
+        if plan.tape is None:
+            return f"Every draw runs the whole model, because {plan.obstacle}."
+        deque(_as_computed(plan, forward), maxlen=0)
+        text, steps = f"One pass runs {plan.operations} operations.", len(plan.tape.steps)
+        if plan.reruns:
+            return (
+                f"{text} {len(plan.reruns)} of the {forward.samples - 1} further draws ran the whole model, because "
+                f"{_DIVERGES}; each of the others ran {steps} operations."
+            )
+        ending = ", and is resized inside the summary." if plan.tape.resizes else "."
+        return f"{text} Each further draw repeats only {steps}{ending}"
 
-    def _plan(self, forward: Forward) -> tuple[Maps, Tape | None, Recorder]:
-        """Draw 0, and the tape for the rest if there can be one."""
+    def _plan(self, forward: Forward) -> _Plan:
         recorder = Recorder()
         try:
-            if self._trusted is None:
-                self._trusted = _passes_check(forward)
-            if self._trusted:
-                return *_record(forward, recorder), recorder
-            recorder.obstacle = "a replayed draw did not match the model's own"
+            first, tape = _record(forward, recorder)
         except ModelError as error:
-            recorder.obstacle = f"it cannot be recorded ({first_line(error.__cause__ or error)})"
-        return Maps(forward(0)[None]), None, recorder
+            obstacle = f"it cannot be recorded ({first_line(error.__cause__ or error)})"
+            return _Plan(Maps(forward(0)[None]), None, obstacle=obstacle)
+        program = tape and hash((forward.samples > 1, *(step.op for step in tape.steps)))
+        fault = self._faults[program] if program in self._faults else self._check(program, first, tape, forward)
+        if fault == _MISMATCH:
+            first = Maps(forward(0)[None])
+        return _Plan(first, None if fault else tape, recorder.operations, recorder.obstacle or fault)
+
+    def _check(self, program: object, first: Maps, tape: Tape | None, forward: Forward) -> str | None:
+        """A blank or broken input proves nothing, so then the next is checked too."""
+        fault, is_conclusive = _fault(first, tape, replace(forward, captures=()))
+        self._checks[program] += 1
+        if is_conclusive or self._checks[program] >= _MOST_CHECKS:
+            self._faults[program] = fault
+        return fault
+
+
+def _as_computed(plan: _Plan, forward: Forward) -> Iterator[Maps]:
+    tape, first, plan.first = plan.tape, plan.first, None
+    # Through a single layer, playing draw 0 again costs less than joining it to the others.
+    start = int(tape is None or forward.samples < _ENOUGH_TOGETHER or not is_one_layer(tape))
+    if start and first:
+        yield first
+    del first
+    draws = range(start, forward.samples)
+    yield from replayed(tape, forward, draws, plan.reruns.append) if tape else PlainRunner().draws(forward, 1)
 
 
 def _record(forward: Forward, recorder: Recorder) -> tuple[Maps, Tape | None]:
@@ -79,12 +114,21 @@ def _record(forward: Forward, recorder: Recorder) -> tuple[Maps, Tape | None]:
     return Maps(output[None]), tape
 
 
-def replayed(tape: Tape, forward: Forward, draws: range) -> Iterator[Maps]:
+def replayed(
+    tape: Tape, forward: Forward, draws: range, on_rerun: Callable[[int], None] = lambda draw: None
+) -> Iterator[Maps]:
+    def alone(draw: int) -> Maps:
+        if maps := _played(tape, forward, range(draw, draw + 1)):
+            return maps
+        on_rerun(draw)
+        return Maps(forward(draw)[None])
+
     for group in _groups(tape, forward, draws):
-        try:
-            yield _play(tape, forward, group)
-        except (Diverged, RuntimeError):
-            yield from (_play_or_rerun(tape, forward, draw) for draw in group)
+        together = [_played(tape, forward, group)] if len(group) > 1 else [None]
+        if together[0]:
+            yield together.pop()  # type: ignore[misc]  # so that it is gone before the next group is computed
+        else:
+            yield from map(alone, group)
 
 
 def gathered(groups: Iterator[Maps]) -> Iterator[Maps]:
@@ -129,38 +173,34 @@ def _play(tape: Tape, forward: Forward, draws: range) -> Maps:
         return Maps(outputs(*noises.values()), tape.resizes)
 
 
-def _play_or_rerun(tape: Tape, forward: Forward, draw: int) -> Maps:
+def _played(tape: Tape, forward: Forward, draws: range) -> Maps | None:
+    """None where the tape does not hold for these draws, or they do not fit in memory together."""
     try:
-        return _play(tape, forward, range(draw, draw + 1))
+        return _play(tape, forward, draws)
     except (Diverged, RuntimeError):
-        return Maps(forward(draw)[None])
+        return None
 
 
-def _passes_check(forward: Forward) -> bool:
-    """Catches what no operation shows, such as a custom kernel or code that relies on the memory layout."""
-    corner = forward.images[:2, ..., :_CHECKED_SIDE, :_CHECKED_SIDE] if forward.images.ndim > 3 else None
-    if corner is not None and corner.shape != forward.images.shape:
-        with suppress(DubitoError):
-            return _agrees_with_plain_loop(replace(forward, images=corner))
-    return _agrees_with_plain_loop(forward)
+def _fault(first: Maps, tape: Tape | None, forward: Forward) -> tuple[str | None, bool]:
+    """Why the tape cannot stand for the model, if so, and whether this input was able to tell.
 
-
-def _agrees_with_plain_loop(forward: Forward) -> bool:
-    forward = replace(forward, samples=max(2, forward.samples), captures=())
-    first, tape = _record(forward, Recorder())
-    if tape and tape.steps:
-        forward.task.see_last_step(tape.steps[-1].op.__name__.partition(".")[0].strip("_"))
-    found = (_play_or_rerun(tape, forward, 1) if tape else first).whole()[0]
-    expected = forward(1 if tape else 0)
-    # Rounding can swap a detector's candidates that score nearly alike, so a table may agree in any order.
-    in_any_order = found.ndim == 3 and agrees(found.sort().values, expected.sort().values, forward.bfloat16)
-    return in_any_order or agrees(found, expected, forward.bfloat16)
-
-
-def agrees(found: Tensor, expected: Tensor, bfloat16: bool = False) -> bool:
-    """Whether two results differ by no more than rounding."""
-    if found.shape != expected.shape:
-        return False
-    exact = expected.is_cpu and expected.itemsize >= 4 and not bfloat16
-    tolerance = expected.nan_to_num(0, 0, 0).abs().max() * (1e-4 if exact else 5e-2)
-    return not ((found - expected).abs() > tolerance).any()
+    It catches what no operation shows, such as a custom kernel or code that relies on the memory layout.
+    """
+    draw, found = 0, first
+    if tape and forward.samples > 1:
+        # As draws are really played: several together, or else one at a time.
+        groups = _groups(tape, forward, range(1, min(forward.samples, 3)))
+        groups += [range(each, each + 1) for each in range(1, min(forward.samples, _DRAWS_TRIED))]
+        played = ((group[0], maps) for group in groups if (maps := _played(tape, forward, group)))
+        if (pair := next(played, None)) is None:
+            return _DIVERGES, False
+        draw, found = pair
+    expected = forward(draw)
+    replay, other = (replace(each, values=each.values[:1]).whole()[0] for each in (found, first))
+    if not (agrees(replay, expected, forward.bfloat16) or forward.task.has_likelihood):
+        # Rounding can swap a detector's candidates that score nearly alike, so its table may agree in any order.
+        replay, other, expected = (each.sort().values for each in (replay, other, expected))
+    if not agrees(replay, expected, forward.bfloat16):
+        return _MISMATCH, True
+    error, effect = ((each - expected).nan_to_num(0, 0, 0).norm() for each in (replay, other))
+    return None, not expected.isnan().any() and (draw == 0 or bool(effect > 2 * error))

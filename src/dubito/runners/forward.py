@@ -1,22 +1,21 @@
-"""One draw through the user's model, which is left as it was."""
+"""One draw through a shadow of the user's model."""
 
-import operator
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError, ModelError, first_line
-from dubito.core.modules import swapped
+from dubito.core.memory import naming_lack_of_memory
 from dubito.core.protocols import Noise, Posterior, Sampling, Task
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import run_seeded, seeded_operations
+from dubito.core.shadow import shadow_of
+from dubito.runners.margins import Margins
 from dubito.runners.taps import Capture
-
-_LOCKS: "WeakKeyDictionary[nn.Module, threading.RLock]" = WeakKeyDictionary()
 
 
 class NoNoise(DubitoError):
@@ -26,8 +25,13 @@ class NoNoise(DubitoError):
 class Observer:
     """Watches one pass. This one sees nothing."""
 
-    def watching(self) -> AbstractContextManager[object]:
+    def watching(self, model: nn.Module) -> AbstractContextManager[object]:
+        """Around the call of ``model``, which is the shadow."""
         return nullcontext()
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of one operation."""
+        return run_seeded(op, args, kwargs)
 
     def saw_input(self, images: Tensor) -> None:
         """The pass is about to begin."""
@@ -62,7 +66,14 @@ class _InTurn:
 
 @dataclass(frozen=True)
 class Forward:
-    """Everything that decides the draws of one call. ``captures`` read features in draw 0."""
+    """Everything that decides the draws of one call.
+
+    Attributes:
+        captures: They read features in draw 0.
+        margins: What the model's map lacks around its input.
+        copies_weights: For a model that writes to its weights.
+        one_by_one: Run each image alone, where the noise would otherwise depend on its place in the batch.
+    """
 
     model: nn.Module
     task: Task
@@ -73,6 +84,9 @@ class Forward:
     bfloat16: bool = False
     captures: Sequence[Capture] = ()
     turn: Turn | None = None
+    margins: Margins | None = None
+    copies_weights: bool = False
+    one_by_one: bool = False
 
     def __call__(self, draw: int, observer: Observer | None = None) -> Tensor:
         """The (B, K, *) output of one draw."""
@@ -86,49 +100,51 @@ class Forward:
             watcher.saw_noise(noise, value)
             return value
 
-        with (
-            self.lock(),
-            _evaluating(self.model),
-            borrowed_generators(self.images.device, self.seed, draw) as used_generator,
-            torch.inference_mode(),
-            self.precision(),
-            ExitStack() as hooks,
-        ):
-            for capture in self.captures if draw == 0 else ():
-                hooks.enter_context(capture.watching(self.model, self.images))
+        models = [shadow_of(self.model, self.copies_weights) for _ in range(len(self.images) if self.one_by_one else 1)]
+        captures, outputs, used_generator = self.captures if draw == 0 else (), [], False
+        with torch.inference_mode(), self.precision():
             images = self.images.clone()  # some models normalise their input in place
             watcher.saw_input(images)
-            with watcher.watching(), self._active(inject):
-                output = self.task.select(_call(self.task, self.model, images), images)
-            watcher.saw_output(output, used_generator())
+            for index, model in enumerate(models):
+                with ExitStack() as stack:
+                    for capture in captures:
+                        stack.enter_context(capture.watching(model, self.images, joined=index > 0))
+                    stack.enter_context(watcher.watching(model))
+                    generators = stack.enter_context(seeded_operations(watcher.run, self.seed, draw))
+                    outputs.append(self._selected(model, images[index : index + 1] if models[1:] else images, inject))
+                    output = _joined(outputs) if index == len(models) - 1 else images
+                used_generator |= generators.were_used
+            watcher.saw_output(output, used_generator)
         if self.posterior.stochastic and not met:
             raise NoNoise("The model met no noise on this input; choose other sites with where=.")
         return output
+
+    def first_image(self) -> "Forward":
+        return replace(self, images=self.images[:1])
 
     def in_turn(self, noise: Noise) -> Noise:
         return _InTurn(noise, self.turn) if self.turn else noise
 
     def differentiable(self, value_of: Callable[[Noise], Tensor]) -> Tensor:
         """The output with these values in place of the noise. Gradients flow to them, never to the model."""
-        constants = {name: each.detach() for name, each in self.model.named_parameters()}
-        with self.lock(), _evaluating(self.model), swapped(self.model, constants), self._active(value_of):
-            return self.task.select(_call(self.task, self.model, self.images.clone()), self.images)
-
-    def _active(self, inject: Callable[[Noise], Tensor]) -> AbstractContextManager[object]:
-        samples = self.turn.cycle if self.turn else self.samples
-        return self.posterior.active(self.model, Sampling(self.seed, samples, len(self.images), inject))
-
-    def lock(self) -> AbstractContextManager[object]:
-        """Held while hooks or flags are on the model, so that threads may share it."""
-        return _LOCKS.setdefault(self.model, threading.RLock())
+        return self._selected(shadow_of(self.model, self.copies_weights), self.images.clone(), value_of)
 
     def precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.images.device.type, torch.bfloat16, enabled=self.bfloat16)
 
+    def _selected(self, model: nn.Module, images: Tensor, inject: Callable[[Noise], Tensor]) -> Tensor:
+        sampling = Sampling(self.seed, self.turn.cycle if self.turn else self.samples, len(images), inject)
+        given = self.margins.mirrored(images) if self.margins else images
+        with self.posterior.active(model, sampling):
+            output = self.task.select(_call(self.task, model, given), given)
+        output = output if type(output) is Tensor else output.as_subclass(Tensor)
+        return self.margins.over(output, images.shape[2:]) if self.margins else output
+
 
 def _call(task: Task, model: nn.Module, images: Tensor) -> object:
     try:
-        return task.call(model, images)
+        with naming_lack_of_memory(images.shape):
+            return task.call(model, images)
     except DubitoError:
         raise
     except Exception as error:
@@ -138,24 +154,11 @@ def _call(task: Task, model: nn.Module, images: Tensor) -> object:
         ) from error
 
 
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode for a while. Tensors that the model caches meanwhile are dropped: they could not train."""
-    modules = list(model.modules())
-    training = [module for module in modules if module.training]
-    stores = [store for module in modules for store in (vars(module), module._buffers) if isinstance(store, dict)]
-    saved = [store.copy() for store in stores]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
-        for store, before in zip(stores, saved, strict=True):
-            if len(store) == len(before) and all(map(operator.is_, store.values(), before.values())):
-                continue
-            for name in [name for name, value in store.items() if value is not before.get(name)]:
-                if isinstance(store[name], Tensor):
-                    del store[name]
-                    store.update({name: before[name]} if name in before else {})
+def _joined(outputs: Sequence[Tensor]) -> Tensor:
+    """A detector's tables may differ in their number of candidates, and are filled up with empty ones."""
+    if len(outputs) == 1:
+        return outputs[0]
+    longest = max(each.shape[-1] for each in outputs)
+    return torch.cat(
+        [each if each.shape[-1] == longest else F.pad(each, (0, longest - each.shape[-1])) for each in outputs]
+    )

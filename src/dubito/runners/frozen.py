@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 from dubito.core.errors import first_line
 from dubito.core.maps import Maps
-from dubito.runners.fast import FastRunner, agrees, gathered, replayed
+from dubito.runners.agreement import agrees
+from dubito.runners.fast import FastRunner, gathered, replayed
 from dubito.runners.forward import Forward, Turn
 from dubito.runners.parts import SplitTrace, without_writes
 from dubito.runners.rewrite import optimised
@@ -41,7 +43,7 @@ class FrozenRunner:
         return self._fallback.draws(forward) if isinstance(frozen, str) else gathered(_play(frozen, forward))
 
     def is_frozen_for(self, size: Sequence[int]) -> bool:
-        """Whether another call like the last, on images of ``size``, needs neither the model nor its lock."""
+        """Whether another call like the last, on images of ``size``, does without the model."""
         return self._size == tuple(size) and not isinstance(self._frozen, str)
 
     def explain(self, forward: Forward) -> str:
@@ -87,6 +89,8 @@ def _turn(forward: Forward) -> Turn:
 
 
 def _freeze(forward: Forward) -> SplitTrace | str:
+    if not find_spec("onnxruntime"):
+        return "ONNX Runtime is not installed"
     try:
         from dubito.runners.onnx_session import Session
 
@@ -119,7 +123,6 @@ def _passes_check(frozen: SplitTrace, forward: Forward) -> bool:
     expected = replace(forward, captures=[theirs])(0)
     return (
         agrees(found, expected)
-        and found.isfinite().equal(expected.isfinite())
         and ours.features.keys() == theirs.features.keys()
         and all(agrees(ours.features[tap], values) for tap, values in theirs.features.items())
     )

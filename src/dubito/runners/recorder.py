@@ -4,19 +4,18 @@ The model's own code runs on every call, so nothing is cached that could go stal
 reaches simply run. The others also go on a tape, with the noise-free tensors that they read as constants.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dubito.core.protocols import Noise
+from dubito.core.seeds import is_random, run_seeded
 from dubito.runners.forward import Observer
 from dubito.runners.heap import release_freed_memory
 from dubito.runners.layout import aten, call
@@ -54,10 +53,8 @@ class Recorder(Observer):
         self._writes_through_views = False
         self._kept: list[Slot] = []
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with _ExitWatch(self), _OperationWatch(self):
-            yield
+    def watching(self, model: nn.Module) -> AbstractContextManager[object]:
+        return _ExitWatch(self)
 
     def saw_noise(self, noise: Noise, value: Tensor) -> None:
         self.noises[self._new_slot(value)] = noise
@@ -71,17 +68,21 @@ class Recorder(Observer):
         self._steps, self._constants = [], {}
 
     def is_noisy(self, leaf: object) -> bool:
-        return isinstance(leaf, Tensor) and _storage(leaf) in self._noisy
+        return isinstance(leaf, Tensor) and storage_of(leaf) in self._noisy
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.operations += 1
+        release_freed_memory(result := self._followed(op, args, kwargs))
+        return result
+
+    def _followed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._noisy or self.obstacle:
-            return call(op, args, kwargs)
-        written = [leaf for leaf in leaves(_written(op, args, kwargs)) if isinstance(leaf, Tensor)]
+            return _call(op, args, kwargs)
+        written = [leaf for leaf in leaves(written_by(op, args, kwargs)) if isinstance(leaf, Tensor)]
         for tensor in written:
             self._preserve_constants(tensor)
         if not any(map(self.is_noisy, leaves((*args, *kwargs.values())))):
-            return call(op, args, kwargs)
+            return _call(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             self.obstacle = f"the model reshapes a noisy tensor in place ({op})"
         return self._record(op, args, kwargs, [self._written_memory(tensor) for tensor in written])
@@ -92,13 +93,13 @@ class Recorder(Observer):
         known = {*step.reads()}
         if op in RESIZE_MODES:
             self.last_resized = {step.args[0]: args[0].clone()}
-        result = call(op, args, kwargs)
+        result = _call(op, args, kwargs)
         step.is_guard = op.namespace != "aten" or torch.Tag.dynamic_output_shape in op.tags
         for leaf in leaves(result):
             if not isinstance(leaf, Tensor):
                 step.results.append(leaf)
                 step.is_guard |= leaf is not None
-            elif _storage(leaf) in self._constants:
+            elif storage_of(leaf) in self._constants:
                 step.results.append(None)  # a view of a noise-free argument, as from expand_as
             else:
                 step.results.append(self._new_slot(leaf))
@@ -108,16 +109,16 @@ class Recorder(Observer):
         return result
 
     def _new_slot(self, tensor: Tensor) -> Slot:
-        memory = self._noisy.setdefault(_storage(tensor), _NoisyMemory())
+        memory = self._noisy.setdefault(storage_of(tensor), _NoisyMemory())
         return memory.views.setdefault(_geometry(tensor), Slot(tensor.shape, memory, dtype=tensor.dtype))
 
     def _slot(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        memory = self._noisy.get(_storage(leaf))
+        memory = self._noisy.get(storage_of(leaf))
         if memory is None:
             constant = Slot(leaf.shape, constant=leaf)
-            self._constants.setdefault(_storage(leaf), []).append(constant)
+            self._constants.setdefault(storage_of(leaf), []).append(constant)
             return constant
         if _geometry(leaf) not in memory.views:
             if memory.whole is None:
@@ -128,35 +129,20 @@ class Recorder(Observer):
 
     def _preserve_constants(self, tensor: Tensor) -> None:
         """The tape must keep the values that it read, whatever the model writes there later."""
-        for slot in self._constants.pop(_storage(tensor), []):
+        for slot in self._constants.pop(storage_of(tensor), []):
             assert slot.constant is not None
             slot.constant = slot.constant.clone()
 
     def _written_memory(self, tensor: Tensor) -> _NoisyMemory:
-        memory = self._noisy.get(_storage(tensor))
+        memory = self._noisy.get(storage_of(tensor))
         if memory is None:
             # Noise is written into a noise-free tensor, as in `skip += noisy`: each draw starts from a copy.
             before = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0).clone()
-            memory = self._noisy[_storage(tensor)] = _NoisyMemory()
+            memory = self._noisy[storage_of(tensor)] = _NoisyMemory()
             memory.whole = Slot(before.shape, memory)
             self._steps.append(Step(aten.clone.default, [Slot(before.shape, constant=before)], {}, [memory.whole]))
         self._writes_through_views |= memory.whole is not None or len(memory.views) > 1
         return memory
-
-
-class _OperationWatch(TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # otherwise the first operation imports the compiler, which takes a second
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = self.recorder.run(func, args, kwargs or {})
-        release_freed_memory(result)
-        return result
 
 
 class _ExitWatch(TorchFunctionMode):
@@ -172,7 +158,11 @@ class _ExitWatch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _storage(tensor: Tensor) -> StorageWeakRef:
+def _call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return run_seeded(op, args, kwargs) if is_random(op) else call(op, args, kwargs)
+
+
+def storage_of(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
@@ -180,7 +170,7 @@ def _geometry(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
-def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return [args[index] if index < len(args) else kwargs.get(name) for index, name in _written_arguments(op)]
 
 

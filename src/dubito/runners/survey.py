@@ -1,9 +1,10 @@
 """Which noise reaches the output, and in which module it enters."""
 
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
-from torch import Tensor, jit
+from torch import Tensor, jit, nn
 
 from dubito.core.errors import DubitoError, ModelError
 from dubito.core.protocols import Noise, Site
@@ -21,8 +22,15 @@ class _SiteNamer(Observer):
         self.running = [""]
         self.sites: list[Site] = []
 
-    def watching(self) -> AbstractContextManager[object]:
-        return self.inner.watching()
+    def watching(self, model: nn.Module) -> AbstractContextManager[object]:
+        for name, module in model.named_modules():
+            if not isinstance(module, jit.ScriptModule):
+                module.register_forward_pre_hook(partial(self.enter, name))
+                module.register_forward_hook(self.leave)
+        return self.inner.watching(model)
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.inner.run(op, args, kwargs)
 
     def saw_noise(self, noise: Noise, value: Tensor) -> None:
         self.sites.append(Site(self.running[-1], noise))
@@ -62,15 +70,8 @@ def is_one_layer(tape: Tape) -> bool:
 
 
 def _named_sites(forward: Forward, observer: Observer) -> list[Site]:
-    namer = _SiteNamer(observer)
-    with ExitStack() as hooks:
-        hooks.enter_context(forward.lock())
-        for name, module in forward.model.named_modules():
-            if not isinstance(module, jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(partial(namer.enter, name)))
-                hooks.enter_context(module.register_forward_hook(namer.leave))
-        try:
-            forward(0, namer)
-        except NoNoise:
-            return []
+    try:
+        forward(0, namer := _SiteNamer(observer))
+    except NoNoise:
+        return []
     return namer.sites

@@ -36,8 +36,9 @@ class Capture:
         self.input_size: tuple[int, ...] = ()
 
     @contextmanager
-    def watching(self, model: nn.Module, images: Tensor) -> Iterator[None]:
-        self.features, self.input_size = {}, tuple(images.shape[2:])
+    def watching(self, model: nn.Module, images: Tensor, joined: bool = False) -> Iterator[None]:
+        """With ``joined``, this pass is on further images of the batch that the last was on."""
+        earlier, self.features, self.input_size = self.features if joined else {}, {}, tuple(images.shape[2:])
         with ExitStack() as hooks:
             calls: Counter[tuple[str, bool]] = Counter()
             for name in self._module_names(model):
@@ -46,6 +47,7 @@ class Capture:
                 hooks.enter_context(module.register_forward_pre_hook(seen, prepend=True))
                 hooks.enter_context(module.register_forward_hook(seen))
             yield
+        self.features |= {tap: torch.cat([earlier[tap], own]) for tap, own in self.features.items() if tap in earlier}
 
     def _module_names(self, model: nn.Module) -> set[str]:
         return {tap.module for tap in self.taps.values()}

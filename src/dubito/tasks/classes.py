@@ -1,7 +1,6 @@
 """Classes for each image or for each pixel."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -19,9 +18,10 @@ from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.protocols import Task
 from dubito.core.summary import ClassSummary
 from dubito.nn.losses import bounded, class_nll, noisy_logit_nll
-from dubito.tasks.outputs import pick_tensor
+from dubito.tasks.outputs import pick_tensor, refuse_query_masks
 
-_PROBS_SLACK, _TINY = 0.02, 1e-30
+_SUM_SLACK, _TINY = 0.02, 1e-30
+_OVERSHOOT = 0.25  # of a bicubic resize, at a sharp corner
 USUAL_VOID = 255
 
 
@@ -31,23 +31,22 @@ class ClassTask(Task):
 
     Attributes:
         outputs: ``"logits"`` (log probabilities too), ``"probs"``, or ``"logits_log_var"`` for logits and then the log
-            variance of the noise on each. It is never guessed from the values.
+            variance of the noise on each. By default they are probabilities if the model ends in a sigmoid or softmax,
+            and else logits. It is never guessed from the values.
         output_key: The key or position of the output, where the model returns several.
         ignore_index: The label of pixels or images that have none.
     """
 
-    outputs: str = "logits"
+    outputs: str | None = None
     output_key: str | int | None = None
     ignore_index: int = USUAL_VOID
 
     def __post_init__(self) -> None:
-        if self.outputs not in ("logits", "probs", "logits_log_var"):
+        if self.outputs not in (None, "logits", "probs", "logits_log_var"):
             raise DubitoError(f"outputs is {self.outputs!r}; for classes, use 'logits', 'probs' or 'logits_log_var'.")
 
-    def see_last_step(self, name: str) -> None:
-        if self.outputs == "logits" and name in ("sigmoid", "softmax"):
-            advice = "give --outputs probs (outputs='probs' in Python)"
-            warnings.warn(f"The model ends in a {name}, but its outputs are read as logits; {advice}.", stacklevel=1)
+    def after_activation(self) -> "ClassTask":
+        return replace(self, outputs=self.outputs or "probs")
 
     def decode(self, selected: Maps) -> Maps:
         if self.outputs == "probs":
@@ -60,9 +59,15 @@ class ClassTask(Task):
         binary = selected.channels == 1
         probs = selected.whole()
         probs = torch.cat([1 - probs, probs], 2) if binary else probs
-        if probs.min() < -_PROBS_SLACK or (probs.sum(2) - 1).abs().max() > _PROBS_SLACK:
+        if probs.min() < -_OVERSHOOT or probs.max() > 1 + _OVERSHOOT:
             raise DubitoError(
-                "outputs is 'probs', but the model's outputs are not probabilities that sum to 1; try outputs='logits'."
+                "The model's outputs are not probabilities, since some lie outside 0..1; leave outputs out for a model "
+                "that gives logits, and take away any scaling after a closing sigmoid or softmax."
+            )
+        if (probs.sum(2) - 1).abs().max() > _SUM_SLACK:
+            raise DubitoError(
+                f"The model's {selected.channels} outputs are not probabilities that sum to 1. A sigmoid for each of "
+                "several labels cannot be read yet; wrap a model that returns one of those channels."
             )
         return Maps(probs.clamp(min=_TINY).log())
 
@@ -83,7 +88,8 @@ class ClassTask(Task):
         if lowest < IGNORE or highest >= classes:
             raise DubitoError(
                 f"The targets hold id {highest if highest >= classes else lowest}, but the model's classes are 0 to "
-                f"{classes - 1}; if it marks what is unlabelled, give it as ignore_index."
+                f"{classes - 1}; if they count from 1, subtract 1, and if it marks what is unlabelled, give it as "
+                "ignore_index."
             )
         return ids
 
@@ -123,7 +129,7 @@ def _logits_and_noise(selected: Maps) -> tuple[Maps, Tensor]:
     if selected.channels % 2:
         raise DubitoError(
             f"outputs is 'logits_log_var', but the model returned {selected.channels} channels, which do not split "
-            "into logits and log variances; try outputs='logits'."
+            "into logits and log variances; leave outputs out if it predicts no noise."
         )
     logits = torch.cat([values[:, :, :half], values[:, :, 2 * half :]], 2)
     log_var = bounded(values[:, :, half : 2 * half])
@@ -165,7 +171,13 @@ class Segmentation(ClassTask):
             return images.ndim - tensor.ndim in (0, 1)
 
         wanted = "segmentation needs (B, C, H, W); for one label an image, use task 'classification'"
+        refuse_query_masks(output)
         scores = pick_tensor(output, self.output_key, len(images), fits, wanted)
+        if scores.shape[1:-1] == images.shape[2:] != scores.shape[2:] and scores.ndim == images.ndim:
+            raise DubitoError(
+                f"The model returned shape {tuple(scores.shape)}, with the classes last; segmentation needs "
+                "(B, C, H, W), so end the model with movedim(-1, 1)."
+            )
         return scores if scores.ndim == images.ndim else scores.unsqueeze(1)
 
     def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:

@@ -1,5 +1,6 @@
 """Real values for each image or for each pixel."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -14,7 +15,9 @@ from dubito.core.prediction import Prediction, RegressionPrediction
 from dubito.core.protocols import Task
 from dubito.core.summary import RegressionSummary
 from dubito.nn.losses import bounded, regression_nll
-from dubito.tasks.outputs import named_tensors, pick_tensor
+from dubito.tasks.outputs import FIRST_THAT_FITS, named_tensors, pick_tensor
+
+_NOISE_NAMES, _MEAN_NAMES = re.compile("var|sigma|std|unc|noise|scale"), re.compile("mean|mu|loc|pred|depth")
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,8 @@ class Regression(Task):
         if self.outputs == "mean":
             return self._with_channels(output, self.output_key, images)
         parts = named_tensors(output)
-        if self.output_key is None and len(parts) == 2:
-            names = sorted(parts, key=lambda name: "var" in str(name))
+        if self.output_key in (None, FIRST_THAT_FITS) and len(parts) == 2:
+            names = _mean_then_noise(list(parts))
             return torch.cat([self._with_channels(parts[name], None, images) for name in names], 1)
         values = self._with_channels(output, self.output_key, images)
         if values.shape[1] % 2:
@@ -121,3 +124,19 @@ class Regression(Task):
 
     def _channels(self, decoded: Maps) -> int:
         return decoded.channels if self.outputs == "mean" else decoded.channels // 2
+
+
+def _mean_then_noise(names: list[object]) -> list[object]:
+    """A plain pair is in that order. Named outputs have none."""
+    if all(isinstance(name, int) for name in names):
+        return names
+    marks = {
+        name: (bool(_NOISE_NAMES.search(str(name).lower())), not _MEAN_NAMES.search(str(name).lower()))
+        for name in names
+    }
+    if len(set(marks.values())) == 1:
+        raise DubitoError(
+            f"The model returned {names[0]!r} and {names[1]!r}, which do not say which is the log variance; return "
+            "a pair (mean, log_var), or use those names."
+        )
+    return sorted(names, key=marks.__getitem__)

@@ -11,6 +11,13 @@ from dubito.posteriors.parts.course import Course, Trained
 from dubito.posteriors.parts.weights import Trainable
 
 
+def widened(model: nn.Module) -> nn.Module:
+    """In place, to at least float32: variances and Adam's moments underflow in less."""
+    return (
+        model.float() if any(each.is_floating_point() and each.itemsize < 4 for each in model.parameters()) else model
+    )
+
+
 def train_converted(
     problem: Problem, options: Trained, model: nn.Module, sizes: Mapping[Tensor, float], rates: Mapping[Tensor, float]
 ) -> None:

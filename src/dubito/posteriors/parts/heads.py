@@ -16,12 +16,10 @@ from dubito.posteriors.parts.weights import Trainable
 
 def applied(layer: nn.Module, features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``layer``'s own stride, padding and groups, with any number of outputs."""
-    own = dict(layer._parameters)
-    layer._parameters.update(weight=weight.to(features), bias=None if bias is None else bias.to(features))  # type: ignore[call-overload]
-    try:
-        return layer.forward(features)
-    finally:
-        layer._parameters.update(own)
+    given = {"weight": weight.to(features), "bias": None if bias is None else bias.to(features)}
+    other = object.__new__(type(layer))
+    vars(other).update(vars(layer), _parameters={**layer._parameters, **given}, training=False)
+    return type(layer).forward(other, features)
 
 
 def pointwise(layer: nn.Module, features: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -66,16 +64,20 @@ def seen_at(problem: Problem, name: str) -> tuple[Tensor, Tensor]:
         seen.append((features.clone(), output.clone()))
         return output
 
-    with rewritten(problem.model, name, keep):
-        problem.selected(Trainable(()))
+    problem.selected(_Rewritten(name, keep))
     return seen[-1][0].clone(), seen[-1][1].clone()
 
 
 def passes_straight_out(problem: Problem, name: str) -> bool:
     """Whether the model does no more than resize this layer's output, so that further channels come through too."""
-    plain, layer = problem.selected(_Widened(name, False)), submodule(problem.model, name)
+
+    def widen(layer: nn.Module, features: Tensor, output: Tensor) -> Tensor:
+        """Only a resize turns the added channels into the same function of the others."""
+        return torch.cat([output, -3 * output - 1], channel_axis(layer))
+
+    plain, layer = problem.selected(Trainable(())), submodule(problem.model, name)
     try:
-        found = problem.selected(_Widened(name, True))
+        found = problem.selected(_Rewritten(name, widen))
     except DubitoError:
         return False
     expected = torch.cat([plain, -3 * plain - 1], 1).float()
@@ -87,16 +89,11 @@ def passes_straight_out(problem: Problem, name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class _Widened(Posterior):
-    """Only a resize turns the added channels into the same function of the others."""
-
+class _Rewritten(Posterior):
     layer: str
-    is_on: bool
+    change: Callable[[nn.Module, Tensor, Tensor], Tensor]
 
     stochastic = False
 
     def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
-        def widen(layer: nn.Module, features: Tensor, output: Tensor) -> Tensor:
-            return torch.cat([output, -3 * output - 1], channel_axis(layer)) if self.is_on else output
-
-        return rewritten(model, self.layer, widen)
+        return rewritten(model, self.layer, self.change)

@@ -1,11 +1,12 @@
 """Dropout masks at the sites of one pass."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from dubito.core.protocols import Sampling
+from dubito.core.protocols import Noise, Sampling
 from dubito.nn.masks import Masks
 
 
@@ -13,9 +14,15 @@ from dubito.nn.masks import Masks
 class _SiteMasks(Masks):
     origin: str = ""
     by_channel: bool = False
+    is_folded: bool = False
 
     def describe(self) -> str:
         return f"{'channel dropout' if self.by_channel else 'dropout'} at rate {self.rate:.3g}, {self.origin}"
+
+
+def is_folded(noise: Noise) -> bool:
+    """Of a site in a pass on one image: whether a batch would be mixed in with windows or tokens, in some order."""
+    return isinstance(noise, _SiteMasks) and noise.is_folded
 
 
 class Masker:
@@ -30,15 +37,12 @@ class Masker:
     ) -> Tensor:
         """Every image of the batch gets the same mask, so that its result does not depend on the others."""
         batch, shape = self.sampling.batch_size, list(features.shape)
-        batch_axis = next((axis for axis, size in enumerate(shape[:2]) if size == batch), None)
-        repeats = 1
+        repeats, is_folded = 1, bool(shape) and shape[0] != batch
         if channel_axis is not None:
             shape = [size if axis == channel_axis % len(shape) else 1 for axis, size in enumerate(shape)]
-        elif batch_axis is not None and len(shape) > 1:
-            shape[batch_axis] = 1
+            is_folded &= math.prod(shape) == 1  # what is taken for the channels may be the batch
         elif shape and shape[0] % batch == 0:
-            # Windows or tokens were folded into the batch axis.
-            shape[0], repeats = shape[0] // batch, batch
+            shape[0], repeats = shape[0] // batch, batch if is_folded else 1
         masks = _SiteMasks(
             tuple(shape),
             rate,
@@ -51,6 +55,7 @@ class Masker:
             softness,
             origin=origin,
             by_channel=channel_axis is not None and features.ndim > 2,
+            is_folded=is_folded,
         )
         self.sites_met += 1
         mask = self.sampling.inject(masks)
