@@ -163,8 +163,8 @@ class ClassPrediction(Prediction):
         limit = self.mask_limits[label] if self.mask_limits else None
         if limit is None and self.set_limit is not None:
             raise DubitoError(
-                f"Class {label} was in too few of the images or clips that calibrate saw for a conformal mask; calibrate "
-                "on data with more of that class."
+                f"Class {label} was in too few of the images or clips that calibrate saw for a conformal mask; "
+                "calibrate on data with more of that class."
                 if self.mask_limits
                 else "This calibration has no limit for each class; calibrate again."
             )
