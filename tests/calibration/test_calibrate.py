@@ -149,3 +149,27 @@ def test_the_reservoir_is_even_and_keeps_order():
     (kept,) = reservoir.columns()
     assert len(kept) == 1000 and kept.diff().min() > 0
     assert kept.float().mean() == pytest.approx(50_000, abs=3 * 28_868 / 1000**0.5)
+
+
+def test_a_classifiers_mask_covers_its_rare_class(quick_fits):
+    def rare(count):
+        targets = (torch.rand(count) < 0.05).long()
+        log_odds = 2 * (torch.randn(count) + 2 * targets) - 4.94
+        return torch.stack([0 * log_odds, log_odds, log_odds * 0 - 30], 1), targets
+
+    images, targets = rare(20_000)
+    out = dubito.wrap(oracle(3), "classification", "none").calibrate([rare(4000)])(images)
+    assert out.sets[targets == 1, 1].float().mean() < 0.5
+    assert [out.mask(c)[targets == c].float().mean() for c in (0, 1)] == pytest.approx([0.9, 0.9], abs=0.06)
+    with pytest.raises(DubitoError):
+        out.mask(2)
+
+
+@pytest.mark.parametrize("clip", [0, "", torch.tensor(0), np.int64(0)])
+def test_any_id_makes_a_clip(clip, quick_fits):
+    ((images, targets),) = labelled(20, (8, 8))
+    batches = [dubito.Batch(images[half], targets[half], clips=[clip] * 10) for half in (slice(10), slice(10, 20))]
+    predictor = dubito.wrap(oracle(dense=True), "segmentation", "none").fit([-images], batches)
+    assert predictor.novelty.on_training_images
+    with pytest.raises(DubitoError, match="there are 1"):
+        predictor.calibrate(batches, coverage=0.9)

@@ -86,3 +86,46 @@ def test_fit_lowers_a_guessed_rate_that_does_harm():
 def test_bad_loaders(loader, message):
     with pytest.raises(DubitoError, match=message):
         dubito.wrap(nets.segmenter(), "segmentation").fit(loader)
+
+
+def reader(*noise):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 32, 8), *noise, nn.ReLU(), nn.Flatten(), nn.Linear(32, 32), nn.Linear(32, 5))
+    return dubito.wrap(model, "classification", "dropout" if noise else "none", samples=1)
+
+
+def of_classes(classes, seed=0):
+    looks = torch.randn(6, 1, 8, 8, generator=torch.Generator().manual_seed(9))
+    return looks[classes] + 0.4 * torch.randn(len(classes), 1, 8, 8, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("noise", [(), (nn.Dropout(0.05),)])
+def test_the_threshold_depends_on_neither_order_nor_batching(noise):
+    train, fresh = of_classes(torch.arange(500) // 100), of_classes(torch.arange(1000) % 5, 1)
+    by_class, shuffled = (reader(*noise).fit(each) for each in (train.split(100), train[torch.randperm(500)].split(71)))
+    assert_close(by_class(fresh).image_novelty, shuffled(fresh).image_novelty, rtol=1e-3, atol=1e-4)
+    assert by_class(fresh).unfamiliar.float().mean() == pytest.approx(0.05, abs=0.04)
+    assert by_class(of_classes(torch.full([100], 5))).unfamiliar.float().mean() > 0.9
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_frames_are_not_judged_by_their_neighbours(has_ids):
+    def clips(count):
+        starts, steps = torch.randn(2, count, 1, 1, 8, 8)
+        return (starts + steps * torch.linspace(0, 0.5, 12).view(12, 1, 1, 1)).flatten(0, 1)
+
+    predictor, order = reader(), torch.randperm(240)
+    predictor.fit([dubito.Batch(clips(20)[order], clips=order // 12 if has_ids else None)])
+    assert predictor(clips(100)).unfamiliar.float().mean() < 0.2
+
+
+@pytest.mark.parametrize(("width", "place"), [(3, "train"), (3, "val"), (32, "val")])
+def test_one_outlier_does_not_set_the_threshold(width, place):
+    model = nn.Sequential(nn.Linear(3, width), nn.Linear(width, 2))
+    data = {"train": torch.randn(30, 3) + 5, "val": torch.randn(20, 3) + 5}
+    spoilt, fresh = data | {place: torch.cat([data[place], torch.full([1, 3], -1e4)])}, torch.randn(200, 3) + 5
+    clean, found = (
+        dubito.wrap(model, "regression", "none").fit([each["train"]], [each["val"]])(fresh).image_novelty.median()
+        for each in (data, spoilt)
+    )
+    assert 0.4 < found / clean < 2.5

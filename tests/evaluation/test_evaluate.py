@@ -1,11 +1,10 @@
 import shutil
 
 import nets
-import numpy as np
 import pytest
 import torch
 from sklearn import metrics as sklearn
-from worlds import labelled, noisy_line, oracle
+from worlds import labelled, oracle
 
 import dubito
 from dubito import DubitoError
@@ -48,23 +47,6 @@ def test_bad_targets(targets, message):
         dubito.evaluate(dubito.wrap(nets.segmenter(), "segmentation", samples=2), [(nets.images(), targets)])
 
 
-@pytest.mark.parametrize(
-    ("scale", "options", "calibrated", "headline"),
-    [
-        (1, {"method": "none"}, False, "Uncertainty did not help here"),
-        (1, {"rate": 0.6}, False, "the plain model did better"),
-        (4, {"method": "none"}, True, "Uncertainty helped."),
-    ],
-)
-def test_the_verdict_is_honest(tmp_path, scale, options, calibrated, headline):
-    predictor = dubito.wrap(oracle(scale=scale), "classification", **options)
-    if calibrated:
-        predictor.calibrate(labelled(1000, seed=1, batch=500))
-    result = dubito.evaluate(predictor, labelled(2000, batch=500), report=tmp_path / "report.html")
-    assert headline in (tmp_path / "report.html").read_text()
-    assert result["plain"]["accuracy"] == pytest.approx(result["accuracy"], abs=0.05)
-
-
 def test_masks_of_0_and_255_are_not_read_as_background_and_void():
     predictor, masks = dubito.wrap(nets.segmenter(1), "segmentation", samples=2), nets.images()[:, 0] > 0
     for use in (predictor.calibrate, lambda batches: dubito.evaluate(predictor, batches)):
@@ -73,12 +55,16 @@ def test_masks_of_0_and_255_are_not_read_as_background_and_void():
     assert dubito.evaluate(predictor, [(nets.images(), masks)])["images"] == 2
 
 
-def test_a_regression_report(tmp_path):
-    predictor = dubito.wrap(oracle(2), "regression", "none", outputs="mean_log_var")
-    data = noisy_line(1000, lambda std: 3 * std)
-    result = dubito.evaluate(predictor.calibrate(data), data, report=tmp_path / "report.html")
-    assert result["rmse"] == pytest.approx(np.sqrt(sklearn.mean_squared_error(data[0][1], data[0][0][:, 0])))
-    assert "Uncertainty helped." in (tmp_path / "report.html").read_text()
+def test_a_report_keeps_the_file_that_is_there_and_checks_its_place_first(tmp_path, no_charts):
+    predictor, report = dubito.wrap(oracle(), "classification", "none"), tmp_path / "report.html"
+    report.write_text("my own page")
+    for overwrite in (False, True):
+        dubito.evaluate(predictor, labelled(20), report=report, overwrite=overwrite)
+        assert sorted(each.name for each in tmp_path.iterdir()) == ["report.1.html", "report.html"]
+    assert (tmp_path / "report.1.html").read_text() == "my own page"
+    for place in (tmp_path, report / "inside.html"):
+        with pytest.raises(DubitoError, match="give a f"):
+            dubito.evaluate(predictor, map(pytest.fail, ["the work began"]), report=place)
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")

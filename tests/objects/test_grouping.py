@@ -8,12 +8,23 @@ from hypothesis import strategies as st
 from objects.scenes import discs, grouped
 from torch import nn
 from torch.testing import assert_close
+from torchvision.tv_tensors import BoundingBoxes
 
 import dubito
+from dubito.core.objects import Objects
 from dubito.models.embeddings import embedding_loss
 from dubito.objects import instance_map, likely_mistakes, mask_entropy
 
 BOX, FULL = [10, 10, 38, 24], [[1]]
+
+
+class Fixed(nn.Module):
+    def __init__(self, is_list=False, **parts):
+        super().__init__()
+        self.is_list, self.parts = is_list, {name: torch.tensor([each]) for name, each in parts.items()}
+
+    def forward(self, images):
+        return [self.parts] if self.is_list else {name: each[None].float() for name, each in self.parts.items()}
 
 
 def test_an_observation_has_its_known_scores():
@@ -51,12 +62,8 @@ def test_nothing_hundreds_and_the_border():
 
 
 def test_a_heads_own_noise_becomes_the_covariance_of_the_corners():
-    class Fixed(nn.Module):
-        def forward(self, images):
-            parts = {"boxes": [10, 10, 30, 20], "box_stds": [1, 2, 2, 2], "probs": [0.9]}
-            return {name: torch.tensor([[each]]).float() for name, each in parts.items()}
-
-    covariance = dubito.wrap(Fixed(), "detection", "none")(torch.zeros(1, 3, 40, 50)).box_covariance[0]
+    model = Fixed(boxes=[10, 10, 30, 20], box_stds=[1, 2, 2, 2], probs=[0.9])
+    covariance = dubito.wrap(model, "detection", "none")(torch.zeros(1, 3, 40, 50)).box_covariance[0]
     assert_close(covariance, torch.tensor([[2.0, 0, 0, 0], [0, 5, 0, 3], [0, 0, 2, 0], [0, 3, 0, 5]]))
 
 
@@ -85,3 +92,27 @@ def test_clean_embeddings_are_clustered_into_their_instances(seed):
     maps = torch.cat([torch.stack([9.0 * (ids == 0), 9.0 * (ids > 0), 0.0 * ids]), 3 * ids + noise])
     found = instance_map(dubito.wrap(nn.Identity(), "instances", "none", outputs="embeddings")(maps[None]))
     assert len(set(zip(ids.flatten().tolist(), found.flatten().tolist(), strict=True))) == 5 == len(found.unique())
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Fixed(boxes=[10, 10, 30, 20], probs=[4.2, -1]), "probabilities from 0 to 1"),
+        (Fixed(True, boxes=[10, 10, 30, 20], scores=87.0, labels=0), "probabilities from 0 to 1"),
+        (Fixed(boxes=[30, 20, 10, 10], probs=[0.9]), "x1, y1, x2, y2"),
+        (Fixed(pred_boxes=[20, 20, 10, 10], logits=[5, 0]), "shares of the image"),
+        (Fixed(pred_boxes=[0.5, 0.5, 0.2, 0.2], logits=[5]), "sigmoid_logits"),
+        (Fixed(True, boxes=[10, 10, 20, 20], scores=0.9, labels=0, masks=[[1.0] * 28] * 28), "outside their boxes"),
+    ],
+)
+def test_detections_in_another_form_are_refused(model, message):
+    task = "instances" if "masks" in model.parts else "detection"
+    with pytest.raises(dubito.DubitoError, match=message):
+        dubito.wrap(model, task, "none", classes=1)(torch.zeros(1, 3, 40, 50))
+
+
+def test_true_boxes_are_read_in_the_form_that_they_name():
+    boxes = BoundingBoxes([[10, 10, 20, 10]], format="XYWH", canvas_size=(40, 50))
+    assert Objects.from_dict({"boxes": boxes, "labels": [0]}, (40, 50)).boxes.tolist() == [[10, 10, 30, 20]]
+    with pytest.raises(dubito.DubitoError, match="not in shares"):
+        Objects.from_dict({"boxes": [[0.2, 0.2, 0.6, 0.5]], "labels": [0]}, (40, 50))

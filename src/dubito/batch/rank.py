@@ -21,7 +21,7 @@ from dubito.batch.job import Job, Pending
 from dubito.batch.journal import Entry, Row
 from dubito.batch.progress import Progress
 from dubito.batch.selection import choose
-from dubito.calibration.novelty import narrowed
+from dubito.calibration.density import narrowed
 from dubito.core.errors import DubitoError
 from dubito.core.files import folded, identity, replacing
 from dubito.data.files import Input, suffix_of

@@ -103,9 +103,9 @@ def _threshold(scores: Tensor, false_alarm_rate: float) -> Tensor:
     rank = max(math.ceil(round((count + 1) * (1 - false_alarm_rate), 9)), 1)
     if rank < count:
         return scores[rank - 1]
-    # The highest may be an outlier. It counts only as far as the rise of the scores below it would lead.
+    # The highest is an outlier, and left out, if it lies far beyond where the rise of those below it would lead.
     rise = scores[-2] / scores[max(count - _TAIL, (count - 1) // 2)]
-    return scores[-1].minimum(scores[-2] * rise.clamp(min=1 + 2 / count))
+    return scores[-1] if scores[-1] <= scores[-2] * max(float(rise) ** 1.5, 1 + 4 / count) else scores[-2]
 
 
 def _by_image(distances: Tensor, keys: Sequence[int], false_alarm_rate: float) -> Tensor:

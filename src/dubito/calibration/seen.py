@@ -26,12 +26,19 @@ def fingerprints(images: Tensor) -> np.ndarray:
     return np.frombuffer(b"".join(hashlib.sha256(row.data).digest()[:8] for row in rows), np.int64)
 
 
+def count_known(images: Tensor, *records: Tensor | None) -> list[int]:
+    """How many of ``images`` are in each record of sorted fingerprints."""
+    found = fingerprints(images) if any(each is not None for each in records) else np.zeros(0, np.int64)
+    known = (np.zeros(0, np.int64) if each is None else each.cpu().numpy() for each in records)
+    return [int((each.searchsorted(found, "right") > each.searchsorted(found)).sum()) for each in known]
+
+
 def is_training_set(shared: float, count: int, trained: int) -> bool:
     """Whether a set of ``count`` images has so many of the ``trained`` ones that the rest are in doubt too."""
     return shared > _STRAY_COPIES * count or shared > trained / 2
 
 
-class TrainingBatches:
+class RecordedBatches:
     """A loader's batches, with a record of the images that were read."""
 
     def __init__(self, loader: Iterable[Any]) -> None:

@@ -71,13 +71,15 @@ def evaluate(
             ).run()
         if comparison is None:
             return
-        metrics = _as_json(comparison.result())
+        settings = {"smooth": smooth, "fps": fps, "depth_scale": depth_scale}
+        metrics = _as_json(comparison.result(examples.class_mapping, settings))
         for path in outputs:
             keep_earlier(path, overwrite)
         if json_file:
             with replacing(json_file) as partial:
                 partial.write_text(json.dumps(metrics, indent=1) + "\n")
-        comparison.write(report, f"{model} on {data} {split or ''}, smoothing {smooth}: {predictor.describe()}")
+        description = f"{model} on {data} {split or ''}: {predictor.describe()}"
+        comparison.write(report, description, examples.class_mapping, settings)
         progress.forget()
     print(*comparison.verdict(), sep="\n  ")
     print(f"Open {report}")

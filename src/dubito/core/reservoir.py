@@ -5,22 +5,29 @@ import torch
 from torch import Tensor
 
 
-class Reservoir:
-    """Keeps at most ``capacity`` of the rows that it is given, each as likely as any other, in their order."""
+class KeyedSample:
+    """Keeps the ``capacity`` rows with the lowest keys, in their order."""
 
-    def __init__(self, capacity: int, rng: np.random.Generator) -> None:
-        self._capacity, self._rng = capacity, rng
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
         self._parts: list[tuple[Tensor, ...]] = []
         self._held, self._cut = 0, 1.0
 
-    def add(self, *columns: Tensor) -> None:
-        """Each of ``columns`` has one entry for each row."""
-        keys = torch.from_numpy(self._rng.random(len(columns[0])))
+    def add_keyed(self, keys: Tensor, *columns: Tensor) -> None:
+        """Each of ``columns`` has one entry for each of ``keys``, which run from 0 to 1."""
         kept = keys <= self._cut
         self._parts.append(tuple(column.cpu()[kept] for column in (keys, *columns)))
         self._held += int(kept.sum())
         if self._held > 1.5 * self._capacity:
             self._shrink()
+
+    def merge(self, other: "KeyedSample") -> None:
+        for part in other._parts:
+            self.add_keyed(*part)
+
+    def keys(self) -> Tensor:
+        self._shrink()
+        return self._parts[0][0]
 
     def columns(self) -> tuple[Tensor, ...]:
         self._shrink()
@@ -35,6 +42,17 @@ class Reservoir:
             self._cut = float(keys.kthvalue(self._capacity).values)
         kept = keys <= self._cut
         self._parts, self._held = [tuple(column[kept] for column in (keys, *columns))], int(kept.sum())
+
+
+class Reservoir(KeyedSample):
+    """Each row is as likely to be kept as any other."""
+
+    def __init__(self, capacity: int, rng: np.random.Generator) -> None:
+        super().__init__(capacity)
+        self._rng = rng
+
+    def add(self, *columns: Tensor) -> None:
+        self.add_keyed(torch.from_numpy(self._rng.random(len(columns[0]))), *columns)
 
 
 def pick_pixels(valid: Tensor, most: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:

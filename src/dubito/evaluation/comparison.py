@@ -8,19 +8,25 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from dubito.calibration.classes import ClassCalibration
 from dubito.core.batches import Batch
 from dubito.core.labels import known
+from dubito.core.noise_shapes import NOISE_SHAPES
 from dubito.core.prediction import Prediction
 from dubito.core.seeds import generator
+from dubito.evaluation.baseline import class_baseline, value_baseline
 from dubito.evaluation.beside_plain import BesidePlain
 from dubito.evaluation.findings import Findings
 from dubito.evaluation.objects import ObjectComparison
+from dubito.evaluation.pixels import SOFTENING, units_of
 from dubito.evaluation.scorecard import Scorecard
 from dubito.evaluation.walk import Step, predicted, walk
 from dubito.metrics.objects import ObjectMetrics
+from dubito.metrics.regression import RegressionMetrics
 from dubito.predictor.predictor import Predictor
 from dubito.report import charts
 from dubito.report.overlay import Painter, value_range
+from dubito.report.verdict import Baseline
 from dubito.tasks.objects import ObjectTask
 from dubito.video.smoothing import Smoothing
 
@@ -37,10 +43,20 @@ class Comparison(BesidePlain[Scorecard]):
             charts.for_metrics(self.found.ours.metrics, self.found.plain.metrics, self.painter) + self._draws_figure()
         )
 
+    def _fit_baseline(self) -> Baseline:
+        if isinstance(metrics := self.found.ours.metrics, RegressionMetrics):
+            return value_baseline(self.found.pixels, NOISE_SHAPES[metrics.noise])
+        return class_baseline(self.found.pixels)
+
     def _add(self, step: Step, first_number: int) -> None:
         batch, prediction, targets, found = step.batch, step.prediction, step.targets, self.found
         scores = found.ours.add(step)
-        found.plain.add(replace(predicted(self._plain, batch, self.seed), motion=step.motion))
+        self._count_known(batch)
+        found.plain.add(plain := replace(predicted(self._plain, batch, self.seed), motion=step.motion))
+        softened = partial(self._plain.variant(calibration=ClassCalibration(SOFTENING)), batch.images)
+        found.pixels.add(
+            units_of(batch, first_number), targets, step.unresized, plain.unresized, softened, first_number
+        )
         # One image is right or wrong as a whole, so how sure the model was breaks the ties.
         ties = np.zeros_like(scores.error) if prediction.map_size else 1e-3 / (1 + scores.uncertainty)
         for index in range(len(targets)):

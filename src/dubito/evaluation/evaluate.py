@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from dubito.core.batches import batches_of
+from dubito.core.files import check_writable, keep_earlier
 from dubito.evaluation.scorecard import Scorecard
-from dubito.evaluation.walk import walk
+from dubito.evaluation.walk import check_smoothing, walk
 from dubito.predictor.predictor import Predictor
 from dubito.tasks.objects import ObjectTask
 from dubito.video.smoothing import Smoothing
@@ -22,6 +23,7 @@ def evaluate(
     fps: float | None = None,
     seed: int = 0,
     report: str | PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Metrics over batches of (images, targets), pooled over all labelled pixels. Rates are fractions.
 
@@ -29,16 +31,23 @@ def evaluate(
         smooth: As for ``start_stream``. The batches must then be frames, in order.
         fps: Treat the batches as a video at this rate, which adds ``flicker``.
         report: An HTML file to write the verdict to. That also runs the plain model, whose metrics are then
-            under ``"plain"``.
+            under ``"plain"``, and with a temperature under ``"plain_calibrated"``.
+        overwrite: Replace a file that is at ``report``. Otherwise it is kept under a numbered name.
     """
+    check_smoothing(predictor, smooth)
     if report is not None:
         from dubito.evaluation.comparison import start_comparison
 
+        check_writable(report := Path(report), "file")
         batches = batches_of(loader)
         comparison = start_comparison(predictor, seed, first := next(batches))
         comparison.add_all(chain([first], batches), 0, smooth, fps)
-        comparison.write(Path(report), predictor.describe())
-        return comparison.result()
+        settings = {"smooth": smooth if isinstance(smooth, str) else repr(smooth), "fps": fps}
+        result = comparison.result(settings=settings)
+        if not overwrite:
+            keep_earlier(report)
+        comparison.write(report, predictor.describe(), settings=settings)
+        return result
     if isinstance(predictor.task, ObjectTask):
         from dubito.evaluation.objects import judge_objects
 

@@ -10,7 +10,9 @@ import torch
 
 from dubito.core.batches import Batch
 from dubito.core.files import replacing
+from dubito.core.reservoir import KeyedSample
 from dubito.evaluation.gallery import Exhibit, Gallery
+from dubito.evaluation.pixels import PixelSample
 from dubito.evaluation.scorecard import ImageScores, Scorecard
 from dubito.metrics.calibration import CalibrationHistogram
 from dubito.metrics.classes import ClassMetrics
@@ -44,6 +46,9 @@ class Findings(Generic[Metrics]):
     Attributes:
         sample: A few batches, each with its random key, on which the number of draws is varied.
         starts: The number of the first example in each run of them that has been added.
+        trained_on: How many of the images were given to ``fit``, and ``risk_learned_on`` how many to ``calibrate``.
+        pixels: For the plain model's temperature, and to tell gains from chance.
+        check: Of a detector's labels. A scorecard has its own.
     """
 
     ours: Metrics
@@ -52,6 +57,10 @@ class Findings(Generic[Metrics]):
     confidently_wrong: Gallery = field(default_factory=Gallery)
     sample: list[tuple[float, Batch]] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
+    trained_on: int = 0
+    risk_learned_on: int = 0
+    pixels: PixelSample = field(default_factory=PixelSample)
+    check: BinaryMaskCheck = field(default_factory=BinaryMaskCheck)
 
     def offer_sample(self, key: float, batch: Batch) -> None:
         heapq.heappush(self.sample, (key, batch))
@@ -64,6 +73,10 @@ class Findings(Generic[Metrics]):
         self.worst.merge(other.worst)
         self.confidently_wrong.merge(other.confidently_wrong)
         self.starts += other.starts
+        self.trained_on += other.trained_on
+        self.risk_learned_on += other.risk_learned_on
+        self.pixels.merge(other.pixels)
+        self.check.merge(other.check)
         for key, batch in other.sample:
             self.offer_sample(key, batch)
 
@@ -72,7 +85,7 @@ class Findings(Generic[Metrics]):
 _HELD: list = [Findings, Batch, Gallery, Exhibit, Scorecard, ImageScores, Flicker, Tally, Rankings, ScoreHistogram]
 _HELD += [ClassMetrics, CalibrationHistogram, GroupedCounts, PatchHistogram, RegressionMetrics, BinaryMaskCheck]
 _HELD += [ObjectMetrics, MeanAveragePrecision, PDQ, np.ndarray, np.dtype, np.dtypes.Float64DType]
-_HELD += [np.empty(0).__reduce__()[0]]
+_HELD += [PixelSample, KeyedSample, np.empty(0).__reduce__()[0]]
 
 
 def write_findings(path: Path, findings: Findings) -> None:

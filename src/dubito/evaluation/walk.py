@@ -14,16 +14,22 @@ from dubito.core.prediction import Prediction
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.stream import follows
 from dubito.predictor.targets import checked_targets
+from dubito.tasks.objects import ObjectTask
 from dubito.video.motion import DisFlow, Motion, motion_frame
 from dubito.video.smoothing import Smoothing
 
 
 @dataclass(frozen=True)
 class Step:
-    """A batch and its prediction. ``motion`` leads back to the step before, if that is the same scene."""
+    """A batch and its prediction. ``motion`` leads back to the step before, if that is the same scene.
+
+    Attributes:
+        prediction: At the size of the ``targets``, and ``unresized`` at the working size.
+    """
 
     batch: Batch
     prediction: Prediction
+    unresized: Prediction
     targets: Tensor
     motion: Motion | None = None
 
@@ -31,6 +37,11 @@ class Step:
 def predicted(predictor: Predictor, batch: Batch, seed: int, **options: Any) -> Step:
     """With the prediction at the size of the targets."""
     return _step(predictor, batch, predictor(batch.images, seed=seed, **options))
+
+
+def check_smoothing(predictor: Predictor, smooth: str | Smoothing) -> None:
+    if isinstance(predictor.task, ObjectTask) and smooth != "none":
+        raise DubitoError("Objects are not smoothed over time; use smooth='none', or --smooth none.")
 
 
 def walk(
@@ -61,14 +72,13 @@ def walk(
 def _frames(batch: Batch, seen: int, fps: float | None) -> Iterator[tuple[Batch, object, float]]:
     """Each image with its clip, which is its folder unless the data says otherwise, and its time."""
     for index in range(len(batch.images)):
-        one = slice(index, index + 1)
-        sources = batch.sources and batch.sources[one]
-        clip = batch.clips[index] if batch.clips else None
+        frame = batch.subset([index])
+        clip = frame.clips[0] if frame.clips else None, str(Path(frame.sources[0]).parent) if frame.sources else None
         time = (seen + index) / fps if fps else batch.times and batch.times[index]
         assert isinstance(time, (int, float))
-        yield Batch(batch.images[one], batch.labels()[one], sources), (clip, sources and Path(sources[0]).parent), time
+        yield replace(frame, clips=[clip], times=[time]), clip, time
 
 
 def _step(predictor: Predictor, batch: Batch, prediction: Prediction) -> Step:
     targets = checked_targets(predictor.task, batch, prediction)
-    return Step(batch, prediction.resized(targets.shape[-len(prediction.map_size) :]), targets)
+    return Step(batch, prediction.resized(targets.shape[-len(prediction.map_size) :]), prediction, targets)

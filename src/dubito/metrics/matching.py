@@ -9,7 +9,7 @@ from dubito.core.boxes import box_iou, shared_areas
 from dubito.core.errors import DubitoError
 from dubito.core.objects import ObjectPrediction, Objects
 
-_LEAST_IOU = 0.5
+LEAST_IOU = 0.5
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ def matched(found: ObjectPrediction, truth: Objects) -> Matches:
     overlaps = (_overlaps(found, truth) * (same_class & ~truth.crowd)).numpy()
     partners = torch.full([len(overlaps)], -1)
     for index in found.confidence.argsort(descending=True, stable=True).tolist() if overlaps.size else ():
-        if overlaps[index, best := overlaps[index].argmax()] >= _LEAST_IOU:
+        if overlaps[index, best := overlaps[index].argmax()] >= LEAST_IOU:
             partners[index], overlaps[:, best] = int(best), 0
     inside = shared_areas(found.boxes[:, None], truth.boxes) / shared_areas(found.boxes, found.boxes)[:, None]
     is_right = partners >= 0
-    counts = is_right | ~((inside >= _LEAST_IOU) & same_class & truth.crowd).any(1)
+    counts = is_right | ~((inside >= LEAST_IOU) & same_class & truth.crowd).any(1)
     return Matches(found.only(counts), is_right[counts], found.boxes[is_right] - truth.boxes[partners[is_right]])
 
 

@@ -1,6 +1,5 @@
 """Every metric for detections and instances, in one pass."""
 
-import warnings
 from typing import Self
 
 import numpy as np
@@ -8,11 +7,12 @@ import torch
 from torch import Tensor
 
 from dubito.core.boxes import box_sides
+from dubito.core.noise_shapes import GAUSSIAN
 from dubito.core.objects import SURE, ObjectPrediction, Objects
 from dubito.metrics.coco import MeanAveragePrecision
 from dubito.metrics.matching import Matches, matched
 from dubito.metrics.pdq import PDQ
-from dubito.metrics.regression import RegressionMetrics
+from dubito.metrics.regression import ZERO_VARIANCE, RegressionMetrics
 from dubito.metrics.scores import ScoreHistogram
 
 _BINS = 10
@@ -27,12 +27,13 @@ class ObjectMetrics:
         self._columns: dict[str, list[Tensor]] = {}
         self._objects = self._images = 0
 
-    def update(self, found: ObjectPrediction, truth: Objects) -> Matches:
-        """One image, at the size of its truth."""
+    def update(self, found: ObjectPrediction, truth: Objects, unit: int | None = None) -> Matches:
+        """One image, at the size of its truth. Images that are not independent of each other share a ``unit``."""
+        unit, objects = self._images if unit is None else unit, int((~truth.crowd).sum())
         matches = matched(found, truth)
         self.precision.update(found, truth)
         self.pdq.update(found.only(found.confidence >= SURE), truth)
-        self._objects, self._images = self._objects + int((~truth.crowd).sum()), self._images + 1
+        self._objects, self._images = self._objects + objects, self._images + 1
         counted, right = matches.found, matches.found.only(matches.is_right)
         doubts = {name: 1 - getattr(counted, name) for name in ("confidence", "hybrid", "spatial")}
         for name, values in (doubts | ({} if counted.risk is None else {"risk": counted.risk})).items():
@@ -41,6 +42,10 @@ class ObjectMetrics:
         if len(right.boxes):
             self.boxes.update(matches.errors, right.box_std.square(), matches.errors * 0, {"total": right.box_std})
         columns = {"confidence": counted.confidence, "is_right": matches.is_right, "error": matches.errors.abs()}
+        counts = {"unit": len(counted.boxes), "object_unit": objects, "image_unit": 1}
+        columns |= {name: torch.full([count], unit) for name, count in counts.items()} | {"hybrid": counted.hybrid}
+        if right.interval_stds is not None and len(right.boxes):
+            columns["covered"] = (matches.errors.abs() <= right.interval_stds * right.box_std).float().mean()
         for name, values in (columns | {"spread": right.box_std, "size": box_sides(right.boxes)}).items():
             self._columns.setdefault(name, []).append(values.flatten().cpu())
         return matches
@@ -56,8 +61,18 @@ class ObjectMetrics:
         self._objects, self._images = self._objects + other._objects, self._images + other._images
 
     def column(self, name: str) -> np.ndarray:
-        """``confidence`` and ``is_right`` for each detection; ``error``, ``spread`` and ``size`` for each side."""
+        """One of these, for all images.
+
+        - ``confidence``, ``hybrid``, ``is_right`` and ``unit`` for each detection.
+        - ``error``, ``spread`` and ``size`` for each side of a right one.
+        - ``object_unit`` for each true object, and ``image_unit`` for each image.
+        """
         return torch.cat(self._columns[name]).numpy()
+
+    def relative_errors(self) -> tuple[Tensor, Tensor]:
+        """The squared error and the variance of each side of a right detection, in units of the box's size."""
+        error, spread, size = (torch.from_numpy(self.column(name)).double() for name in ("error", "spread", "size"))
+        return (error / size).square(), (spread / size).square()
 
     def reliability(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each bin of confidence that has any: its share of the detections, their mean, and their precision."""
@@ -82,9 +97,12 @@ class ObjectMetrics:
         result |= {f"auroc_{name}": histogram.result()["auroc"] for name, histogram in self._doubts.items()}
         boxes = self.boxes.result() if is_right.any() else {}
         result |= {f"box_{name}": boxes.get(name, np.nan) for name in ("mae", "auce", "coverage_90")}
-        with warnings.catch_warnings(action="ignore"):  # a hard box has no spread, and so no correlation
-            result |= {
-                f"box_error_by_{name}": float(spearmanr(self.column(name), self.column("error"))[0])
-                for name in ("spread", "size")
-            }
+        squared, variance = self.relative_errors()
+        result["box_nll"] = float(GAUSSIAN.nll(squared, variance.clamp(min=ZERO_VARIANCE)).mean())
+        for name in ("spread", "size"):
+            pair = self.column(name), self.column("error")
+            both_vary = all(len(np.unique(each)) > 1 for each in pair)
+            result[f"box_error_by_{name}"] = float(spearmanr(*pair)[0]) if both_vary else np.nan
+        if "covered" in self._columns:
+            result["conformal_coverage"] = float(self.column("covered").mean(dtype=float))
         return dict(sorted(result.items())) | {"images": self._images}

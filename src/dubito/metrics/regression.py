@@ -64,7 +64,7 @@ class RegressionMetrics:
     """
 
     def __init__(self, noise: str = "gaussian") -> None:
-        self._noise = noise
+        self.noise = noise
         self._by_percent = Tally(1, 101, num_weights=2)
         self._by_deltas = Tally(1, _NUM_DELTAS + 1, num_weights=1)
         self._rankings = Rankings(num_rows=1)
@@ -96,7 +96,7 @@ class RegressionMetrics:
         squared = error.square()
         self._rankings.add(rows, squared, scores)
 
-        spread, shape = variance.where(variance > 0, ZERO_VARIANCE), NOISE_SHAPES[self._noise]
+        spread, shape = variance.where(variance > 0, ZERO_VARIANCE), NOISE_SHAPES[self.noise]
         self._by_percent.add(rows, covering_percent(squared, spread, shape), error, shape.nll(squared, spread))
         self._by_deltas.add(_rows(targets > 0), deltas_missed(mean, targets), error / targets)
         return RegressionImageSums(*map(image_sums, (valid, squared, error, variance)))

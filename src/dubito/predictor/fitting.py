@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from dubito.calibration import Calibration, blank_calibration
+from dubito.calibration import Calibration, ClassCalibration, blank_calibration
 from dubito.calibration.conformal import check_coverage, check_units, units_needed
 from dubito.calibration.novelty import check_false_alarm_rate, fit_novelty, novelty_sample
 from dubito.calibration.objects import AS_MEASURED, fit_objects
 from dubito.calibration.opinion import OpinionSamples
-from dubito.calibration.seen import TrainingBatches, screened
+from dubito.calibration.seen import RecordedBatches, screened
 from dubito.core.batches import Batch, batches_of, opening_of, repeatable
 from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction
@@ -49,7 +49,7 @@ def fit(
     if false_alarm_rate is not None:
         check_false_alarm_rate(false_alarm_rate)
     learns = predictor.posterior.learns(predictor.model)
-    recorded, val = TrainingBatches(repeatable(train) if learns else train), None if val is None else repeatable(val)
+    recorded, val = RecordedBatches(repeatable(train) if learns else train), None if val is None else repeatable(val)
     first = opening_of(rest := iter(recorded), QUICK_VALUES)
     opening = opening_of(iter(TiledBatches(first, predictor.tiles_for)), QUICK_VALUES)
     taps = [] if false_alarm_rate is None else feature_taps(predictor, opening[0].images[:2])
@@ -90,7 +90,7 @@ def _learn_novelty(
     predictor: "Predictor",
     taps: list[Tap],
     train: Iterable[Batch],
-    recorded: TrainingBatches,
+    recorded: RecordedBatches,
     val: Iterable[Any] | None,
     false_alarm_rate: float,
 ) -> list[str]:
@@ -141,9 +141,11 @@ def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None
             warnings.warn(problem, stacklevel=3)
         elif len(val.strays):
             notes.append(f"{val.overlap()}; calibrate left them out.")
-    tiled = TiledBatches(val, predictor.tiles_for)
-    predictor.calibration = _calibration(predictor, tiled, coverage) if is_held_out else _widening(predictor, tiled)
-    predictor.notes = [*predictor.notes, *notes]
+    tiled = TiledBatches(recorded := RecordedBatches(val), predictor.tiles_for)
+    calibration = _calibration(predictor, tiled, coverage) if is_held_out else _widening(predictor, tiled)
+    if isinstance(calibration, ClassCalibration) and calibration.risk:
+        calibration = replace(calibration, risk=replace(calibration.risk, learned_on=recorded.record(None)))
+    predictor.calibration, predictor.notes = calibration, [*predictor.notes, *notes]
 
 
 def _calibration(predictor: "Predictor", val: Iterable[Batch], coverage: float | None) -> Calibration:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
-import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+
+from dubito.core.opencv import cv2
 
 Colour = tuple[int, int, int]
 

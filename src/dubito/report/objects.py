@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-import cv2
 import numpy as np
 from PIL import Image, ImageDraw
 
 from dubito.core.objects import SURE, ObjectPrediction, Objects
+from dubito.core.opencv import cv2
 from dubito.report.legend import Colour, font
 
 _STDS_FOR_95 = 2.448

@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 from torch import Tensor
 
 from dubito.core.labels import IGNORE
 from dubito.core.objects import SURE, ObjectPrediction, Objects
+from dubito.core.opencv import cv2
 from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from dubito.data.images import to_uint8
 from dubito.data.volumes import Pixels, Volume

@@ -1,14 +1,20 @@
 """What the metrics mean, in plain words, and the table beside them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 Metrics = Mapping[str, float]
 
-# The least differences that are worth calling better or worse.
-_AUROC_MARGIN, _RATE_MARGIN, _NLL_SHARE, _AUSE_MARGIN = 0.005, 0.003, 0.01, 0.02
 _AP_MARGIN, _WELL_CALIBRATED = 0.01, 0.03
-_FEW_IMAGES = 30
+_SHORTFALL, _LEAST_SHORTFALL = 0.3, 0.01  # of the share that may be missed: 87% passes for 90%
+_FEW_UNITS = 30
+_ON_TRAINING_IMAGES = "Uncertainty cannot be judged here: these are the images that fit learned from."
+_RIVALS = {
+    "classes": "the plain model with a temperature",
+    "values": "the plain model with a fitted variance",
+    "objects": "the calibrated plain detector",
+}
 
 _ROWS = {
     "map": ("mAP", ".2%"),
@@ -19,6 +25,7 @@ _ROWS = {
     "true_positives": ("Right detections at 50% or more", ",.0f"),
     "false_positives": ("Wrong detections at 50% or more", ",.0f"),
     "box_coverage_90": ("Box coordinates inside the 90% interval", ".1%"),
+    "box_nll": ("NLL of box coordinates", ".3g"),
     "box_error_by_spread": ("Box error against spread: rank correlation", ".3f"),
     "box_error_by_size": ("Box error against size: rank correlation", ".3f"),
     "accuracy": ("Accuracy", ".2%"),
@@ -48,116 +55,194 @@ _ROWS = {
 }
 
 
+@dataclass(frozen=True)
+class Baseline:
+    """The plain model with the simplest calibration.
+
+    Attributes:
+        fitted: The numbers of that calibration, and how many targets were ``sampled`` for it.
+        units: The independent images, or stretches of clips, that it was judged on.
+        gains: For each figure, 1 if ours is better by more than a margin and than chance, -1 if it is so much worse,
+            and else 0. ``plain_gains`` are the same against the plain model as it is.
+    """
+
+    figures: dict[str, float]
+    fitted: Mapping[str, object]
+    units: int
+    gains: Mapping[str, int]
+    plain_gains: Mapping[str, int]
+
+    def gain(self, name: str, shown: float, least: float = 0) -> int:
+        """Gains are found on a sample, and count only where the ``shown`` one agrees."""
+        return self.gains[name] if self.gains[name] * shown > least else 0
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """The ``coverage`` that was promised, and whether most of the judged images were learned from."""
+
+    coverage: float | None
+    were_trained_on: bool
+    taught_the_risk: bool
+
+
+@dataclass(frozen=True)
+class _Finding:
+    """``gain`` is over the calibrated plain model, and ``plain_gain`` over the plain model as it is."""
+
+    text: str
+    subject: str = ""
+    gain: int = 0
+    plain_gain: int = 0
+
+
 def kind_of(metrics: Metrics) -> str:
     return "values" if "rmse" in metrics else "objects" if "pdq" in metrics else "classes"
 
 
-def verdict(ours: Metrics, plain: Metrics) -> list[str]:
+def verdict(ours: Metrics, plain: Metrics, baseline: Baseline, conditions: Conditions) -> list[str]:
     """The headline, then its reasons."""
     judges = {"values": _regression_findings, "objects": _object_findings, "classes": _class_findings}
-    findings = judges[kind_of(ours)](ours, plain)
-    gains = {gain for gain, _ in findings}
-    if 1 not in gains:
-        headline = "Uncertainty did not help here" + (": the plain model did better." if -1 in gains else ".")
-    else:
-        headline = "Uncertainty helped in some ways and did harm in others." if -1 in gains else "Uncertainty helped."
-    lines = [headline, *(text for _, text in findings)]
+    kind, coverage = kind_of(ours), conditions.coverage
+    findings = judges[kind](ours, plain, baseline)
+    if conditions.taught_the_risk:
+        caution = " That counts for nothing, since the risk was learned on these images; judge on others."
+        findings[0] = _Finding(findings[0].text + caution)
+    conformal = "the conformal sets" if kind == "classes" else "the conformal intervals"
+    promises = [
+        (conformal, ours.get("conformal_coverage", math.nan), coverage or math.nan),
+        ("the intervals", ours.get("coverage_90", ours.get("box_coverage_90", math.nan)), 0.9),
+    ]
+    broken = [
+        f"{name} hold {held:.0%} of the truth, where they should hold {level:.0%}"
+        for name, held, level in promises
+        if level - held > max(_SHORTFALL * (1 - level), _LEAST_SHORTFALL)
+    ]
+    headline = _ON_TRAINING_IMAGES if conditions.were_trained_on else _headline(findings, _RIVALS[kind], broken)
+    lines = [headline, *(each.text for each in findings)]
+    if coverage and "conformal_coverage" in ours:
+        lines.append(f"{conformal.capitalize()} hold {ours['conformal_coverage']:.1%}, for a stated {coverage:.0%}.")
+    lines.append(_origin(kind, baseline))
     if "unfamiliar" in ours:
         lines.append(f"{ours['unfamiliar']:.0%} of the images are flagged as unlike the training images.")
-    if ours["images"] < _FEW_IMAGES:
-        lines.append(f"With only {ours['images']:.0f} images, small differences may be chance.")
+    if baseline.units < _FEW_UNITS:
+        lines.append(f"Independent images or stretches of video: only {baseline.units}, so a small gain cannot show.")
     return lines
 
 
-def table_rows(ours: Metrics, plain: Metrics) -> list[tuple[str, str, str]]:
-    """A title, our figure and the plain model's."""
+def table_rows(ours: Metrics, plain: Metrics, calibrated: Metrics) -> list[tuple[str, ...]]:
+    """A title, our figure, the plain model's, and the calibrated plain model's."""
     rows = []
     for key, (title, style) in _ROWS.items():
         for name in [name for name in ours if name == key or (key.endswith("_") and name.startswith(key))]:
             score = name.removeprefix(key)
             if key == "auroc_" or score in ("", _lead(ours)):
-                baseline = plain.get(key + "softmax", plain.get(name, math.nan))
+                theirs = [each.get(key + "softmax", each.get(name, math.nan)) for each in (plain, calibrated)]
                 if not _has_variance(plain) and key in ("nll", "auce", "coverage_90", "ause_"):
-                    baseline = math.nan
-                rows.append(
-                    (f"{title}, by {score}" if score else title, _cell(ours[name], style), _cell(baseline, style))
-                )
+                    theirs[0] = math.nan
+                cells = (_cell(value, style) for value in (ours[name], *theirs))
+                rows.append((f"{title}, by {score}" if score else title, *cells))
     return rows
 
 
-def _class_findings(ours: Metrics, plain: Metrics) -> list[tuple[int, str]]:
-    score, auroc, softmax = _lead(ours), ours[f"auroc_{_lead(ours)}"], plain["auroc_softmax"]
-    finding = _gain(auroc - softmax, _AUROC_MARGIN)
+def _headline(findings: Sequence[_Finding], rival: str, broken: Sequence[str]) -> str:
+    # A calibration that was fitted on the judged images is no fair measure of harm, so that is against the plain model.
+    helped = _listed([each.subject for each in findings if each.gain > 0 and each.plain_gain > 0])
+    harmed = _listed([each.subject for each in findings if each.plain_gain < 0])
+    if broken:
+        return f"Uncertainty {'cannot be relied on' if helped else 'did not help'} here: {broken[0]}."
+    if helped:
+        return f"Uncertainty helped with {helped}, beyond {rival}" + (f", but harmed {harmed}." if harmed else ".")
+    if harmed:
+        return "Uncertainty did not help here: the plain model did better."
+    if any(each.plain_gain > 0 for each in findings):
+        return f"Uncertainty did not help here: {rival} does as well."
+    return "Uncertainty did not help here."
+
+
+def _origin(kind: str, baseline: Baseline) -> str:
+    numbers = {"classes": "temperature was", "values": "variance was", "objects": "scores and box spread were"}[kind]
+    value = f" It is {baseline.fitted['temperature']:.3g}." if kind == "classes" else ""
+    return f"The plain model's {numbers} fitted on the judged images themselves, which favours it.{value}"
+
+
+def _class_findings(ours: Metrics, plain: Metrics, baseline: Baseline) -> list[_Finding]:
+    theirs, rival, score = baseline.figures, _RIVALS["classes"], _lead(ours)
+    auroc, softmax = ours[f"auroc_{score}"], theirs["auroc_softmax"]
+    finding = baseline.gain("auroc_softmax", auroc - softmax)
     name = "Risk" if score == "risk" else "Total uncertainty"
-    finds = f"{name} finds errors {_than(finding)} the plain softmax (AUROC {auroc:.3f} against {softmax:.3f})."
+    finds = (
+        f"{name} finds errors {_than(finding)} {rival} "
+        f"(AUROC {auroc:.3f} against {softmax:.3f}, and {plain['auroc_softmax']:.3f} without one)."
+    )
     if math.isnan(auroc - softmax):
         finds = "Finding errors cannot be judged without both right and wrong answers."
-    calibration = _gain(plain["ece"] - ours["ece"], _RATE_MARGIN)
-    advice = (
-        ""
-        if ours["ece"] <= _WELL_CALIBRATED
-        else " That is too far to take at face value: calibrate on data like this."
+    advice = " That is too far to take at face value: calibrate on data like this."
+    off = (
+        f"Confidence is off by {ours['ece']:.1%} on average, against {theirs['ece']:.1%} for {rival}, and "
+        f"{plain['ece']:.1%} without one.{advice if ours['ece'] > _WELL_CALIBRATED else ''}"
     )
-    likelihood = _gain(plain["nll"] - ours["nll"], _NLL_SHARE * plain["nll"] + 1e-4)
-    accuracy = _gain(ours["accuracy"] - plain["accuracy"], _RATE_MARGIN)
+    likelihood = baseline.gain("nll", theirs["nll"] - ours["nll"])
+    fit = (
+        f"Its probabilities fit the truth {_than(likelihood)} those of {rival} "
+        f"(NLL {ours['nll']:.3f} against {theirs['nll']:.3f}, and {plain['nll']:.3f} without one)."
+    )
+    accuracy = baseline.gain("accuracy", ours["accuracy"] - plain["accuracy"])
+    right = f"Accuracy is {ours['accuracy']:.1%}, against {plain['accuracy']:.1%} for the plain model."
     return [
-        (finding, finds),
-        (
-            calibration,
-            f"Confidence is off by {ours['ece']:.1%} on average, "
-            f"against {plain['ece']:.1%} for the plain model.{advice}",
-        ),
-        (
-            likelihood,
-            f"Its probabilities fit the truth {_than(likelihood)} the plain model's "
-            f"(NLL {ours['nll']:.3f} against {plain['nll']:.3f}).",
-        ),
-        (accuracy, f"Accuracy is {ours['accuracy']:.1%}, against {plain['accuracy']:.1%} for the plain model."),
+        _Finding(finds, "finding errors", finding, baseline.plain_gains["auroc_softmax"]),
+        _Finding(off, "calibration", baseline.gain("ece", theirs["ece"] - ours["ece"]), baseline.plain_gains["ece"]),
+        _Finding(fit, "likelihood", likelihood, baseline.plain_gains["nll"]),
+        _Finding(right, "accuracy", accuracy, accuracy),
     ]
 
 
-def _regression_findings(ours: Metrics, plain: Metrics) -> list[tuple[int, str]]:
-    ordering = _gain(plain["ause_total"] - ours["ause_total"], _AUSE_MARGIN)
-    rival = "the plain model's own" if _has_variance(plain) else "chance"
-    honest = ours["auce"] <= 2 * _WELL_CALIBRATED
-    coverage = _gain(plain["auce"] - ours["auce"], _AUSE_MARGIN) if _has_variance(plain) else int(honest)
-    advice = "" if honest else " The variance cannot be taken at face value: calibrate on data like this."
-    error = _gain(plain["rmse"] - ours["rmse"], _NLL_SHARE * plain["rmse"])
+def _regression_findings(ours: Metrics, plain: Metrics, baseline: Baseline) -> list[_Finding]:
+    theirs, rival = baseline.figures, _RIVALS["values"]
+    ordering, likelihood = (baseline.gain(name, theirs[name] - ours[name]) for name in ("ause_total", "nll"))
+    orders = (
+        f"The variance orders errors {_than(ordering)} {rival} "
+        f"(AUSE {ours['ause_total']:.3f} against {theirs['ause_total']:.3f})."
+    )
+    fit = f"It fits the truth {_than(likelihood)} {rival} (NLL {ours['nll']:.4g} against {theirs['nll']:.4g})."
+    advice = " The variance cannot be taken at face value: calibrate on data like this."
+    held = f"The 90% intervals hold {ours['coverage_90']:.1%} of the targets."
+    error = baseline.gain("rmse", plain["rmse"] - ours["rmse"])
+    own = baseline.plain_gains if _has_variance(plain) else {"ause_total": ordering, "nll": max(likelihood, 0)}
     return [
-        (
-            ordering,
-            f"The variance orders errors {_than(ordering)} {rival} "
-            f"(AUSE {ours['ause_total']:.3f} against {plain['ause_total']:.3f}).",
-        ),
-        (coverage, f"The 90% intervals hold {ours['coverage_90']:.1%} of the targets.{advice}"),
-        (error, f"RMSE is {ours['rmse']:.4g}, against {plain['rmse']:.4g} for the plain model."),
+        _Finding(orders, "ordering errors", ordering, own["ause_total"]),
+        _Finding(fit, "likelihood", likelihood, own["nll"]),
+        _Finding(held + (advice if ours["auce"] > 2 * _WELL_CALIBRATED else "")),
+        _Finding(f"RMSE is {ours['rmse']:.4g}, against {plain['rmse']:.4g} for the plain model.", "RMSE", error, error),
     ]
 
 
-def _object_findings(ours: Metrics, plain: Metrics) -> list[tuple[int, str]]:
-    quality, precision = (_gain(ours[key] - plain[key], _AP_MARGIN) for key in ("pdq", "map"))
+def _object_findings(ours: Metrics, plain: Metrics, baseline: Baseline) -> list[_Finding]:
+    theirs, rival = baseline.figures, _RIVALS["objects"]
+    precision = baseline.gain("map", ours["map"] - plain["map"], _AP_MARGIN)
+    calibration, boxes = (baseline.gain(name, theirs[name] - ours[name]) for name in ("ece", "box_nll"))
     hybrid, score = ours["auroc_hybrid"], plain["auroc_confidence"]
-    spread, size = ours["box_error_by_spread"], ours["box_error_by_size"]
-    separation, tracking = _gain(hybrid - score, _AUROC_MARGIN), _gain(spread - size, _AUSE_MARGIN)
+    separation = baseline.gain("auroc_confidence", hybrid - score)
+    off = (
+        f"The scores are off by {ours['ece']:.1%} on average, against {theirs['ece']:.1%} for {rival}, and "
+        f"{plain['ece']:.1%} for the plain one."
+    )
+    tells = (
+        f"The hybrid score tells right from wrong detections {_than(separation)} the plain score "
+        f"(AUROC {hybrid:.3f} against {score:.3f})."
+    )
+    fit = (
+        f"A box's spread fits its error {_than(boxes)} that of {rival} (NLL {ours['box_nll']:.3g} against "
+        f"{theirs['box_nll']:.3g}), and its 90% intervals hold {ours['box_coverage_90']:.0%} of the true coordinates."
+    )
     findings = [
-        (quality, f"PDQ is {ours['pdq']:.1%}, against {plain['pdq']:.1%} for the plain detector."),
-        (precision, f"mAP is {ours['map']:.1%}, against {plain['map']:.1%}."),
-        (
-            _gain(plain["ece"] - ours["ece"], _AP_MARGIN),
-            f"The scores are off by {ours['ece']:.1%} on average, against {plain['ece']:.1%}.",
-        ),
-        (
-            separation,
-            f"The hybrid score tells right from wrong detections {_than(separation)} the plain score "
-            f"(AUROC {hybrid:.3f} against {score:.3f}).",
-        ),
-        (
-            max(tracking, 0),
-            f"A box's spread follows its error {_than(tracking)} its size does (rank correlation {spread:.2f} against "
-            f"{size:.2f}), and its 90% intervals hold {ours['box_coverage_90']:.0%} of the true coordinates.",
-        ),
+        _Finding(f"PDQ is {ours['pdq']:.1%}, against {plain['pdq']:.1%} for the plain detector."),
+        _Finding(f"mAP is {ours['map']:.1%}, against {plain['map']:.1%}.", "mAP", precision, precision),
+        _Finding(off, "calibration", calibration, baseline.plain_gains["ece"]),
+        _Finding(tells, "finding wrong detections", separation, separation),
+        _Finding(fit, "the spread of boxes", boxes, baseline.plain_gains["box_nll"]),
     ]
-    return [(gain, text) for gain, text in findings if "nan" not in text]
+    return [each for each in findings if "nan" not in each.text]
 
 
 def _has_variance(metrics: Metrics) -> bool:
@@ -170,8 +255,8 @@ def _lead(metrics: Metrics) -> str:
     return "risk" if "ause_risk" in metrics else "total"
 
 
-def _gain(difference: float, margin: float) -> int:
-    return (difference > margin) - (difference < -margin)
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def _than(gain: int) -> str:

@@ -107,7 +107,9 @@ class ObjectTask(Task):
         if (labels < 0).any():
             raise DubitoError("The model gives negative labels; number its classes from 0, and leave out any padding.")
         if self.classes is None or (labels >= self.classes).any():
-            raise DubitoError("The model gives labels, not probabilities; give classes=, one above its highest label.")
+            raise DubitoError(
+                "The model gives labels, not probabilities; give classes= or --classes, one above its highest label."
+            )
         boxes, patches = found["boxes"].float(), None
         if self.has_masks and "masks" in found:
             masks = found["masks"].float().flatten(1, -2)
