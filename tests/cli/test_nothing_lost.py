@@ -12,6 +12,7 @@ from PIL import Image
 
 from dubito.batch.predict import PredictJob
 from dubito.batch.rank import RankJob
+from dubito.cli import app
 from dubito.core.files import locked, resume_folder
 from dubito.evaluation.comparison import Comparison
 
@@ -181,6 +182,21 @@ def test_progress_is_used_only_while_it_holds(run, tiny, data, monkeypatch, comm
     run(f"{command} {tiny}")
     assert len(calls) == (3 if change in ("damage", "weights") else 1)
     assert not list(Path().glob(".r.*"))
+
+
+def test_the_frames_of_a_damaged_video_are_counted(run, tiny, capsys):
+    write_video("drive.mp4", np.arange(12) / 10)
+    Path("drive.mp4").write_bytes(Path("drive.mp4").read_bytes()[:-3000])
+    assert app(f"predict drive.mp4 {tiny} --out out --smooth none".split(), standalone_mode=False) == 1
+    assert f"Finished 0 of 1, and {len(rows())} frames of 1 unfinished video." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("place", ["build", "painting"])
+def test_a_lack_of_memory_is_called_that(run, tiny, photo, monkeypatch, place):
+    Path("big.py").write_text("import torch\ndef build(): raise torch.OutOfMemoryError('CUDA out of memory.')")
+    stop_at(monkeypatch, PredictJob, "_row", 1, RuntimeError("MPS backend out of memory (allocated: 9 GB)"))
+    message = run(f"predict {photo('a.png')} {'--model big.py:build' if place == 'build' else tiny}", status=1)
+    assert message.startswith("Error: Ran out of memory") and message.count("\n") == 1
 
 
 def test_a_damaged_part_of_a_video_is_done_again(run, tiny, monkeypatch):

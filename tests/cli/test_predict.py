@@ -64,6 +64,14 @@ def test_other_tasks(run, tiny, photo, model, keys):
     assert float(rows()[0]["epistemic"]) > 0
 
 
+@pytest.mark.parametrize("task", ["segmentation", "regression"])
+def test_an_enlarged_map_is_saved_at_its_own_size(run, photo, task):
+    Path("net.py").write_text("from torch.nn import *\nbuild = lambda: Sequential(Conv2d(3, 8, 1), PixelShuffle(2))")
+    write_video("drive.mp4", [0, 0.1])
+    run(f"predict {photo('a.png')} drive.mp4 --out out --model net.py:build --task {task} --method none")
+    assert np.load("out/a.npz")["total"].shape[-2:] == (60, 82) and len(rows()) == 3
+
+
 def test_a_video_keeps_every_frame_and_its_time(run, tiny):
     times = [0, 0.1, 0.15, 0.9, 1.0]
     write_video("drive.mp4", times)

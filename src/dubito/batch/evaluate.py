@@ -115,8 +115,9 @@ def _next_save(began: float) -> float:
 
 
 def _digest(objects: Objects) -> int:
-    tensors = (objects.boxes, objects.labels, objects.crowd, objects.masks)
-    return zlib.crc32(b"".join(each.numpy().tobytes() for each in tensors if each is not None))
+    parts = [each.numpy().tobytes() for each in (objects.boxes, objects.labels, objects.crowd)]
+    parts += [repr(crop.box).encode() + crop.pixels.tobytes() for crop in objects.crops or ()]
+    return zlib.crc32(b"".join(parts))
 
 
 def _stamp(place: object) -> object:

@@ -124,7 +124,7 @@ class Job:
         self.record(entry)
 
     def _video(self, pending: Pending, number: int, report: Callable[[float], None]) -> None:
-        with VideoReader(pending.entry.source) as video:
+        with VideoReader(pending.entry.source, self.predictor.preprocess.pixel_range) as video:
             likely_last = max(0, math.ceil(video.likely_count / PART_FRAMES) - 1)
 
             def is_mine(part: int) -> bool:

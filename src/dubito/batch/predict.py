@@ -2,28 +2,31 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
-import cv2
 import numpy as np
 from PIL import Image
 
+from dubito.batch.annotations import find_annotations
 from dubito.batch.arrays import arrays
-from dubito.batch.detections import listed
+from dubito.batch.detections import Numbering, listed, own_id
 from dubito.batch.failures import HOPELESS_START
 from dubito.batch.job import Job, Pending, is_lead_in
 from dubito.batch.journal import Entry, Row
-from dubito.batch.results import NIFTI_MAPS, OVERLAY_MARK, ResultsFolder, map_names, picture_name
+from dubito.batch.results import DETECTIONS, OVERLAY_MARK, UNLISTED, ResultsFolder, map_names, picture_name
 from dubito.batch.steady import first_pixels, readable
 from dubito.batch.summary import write_summary
 from dubito.core.background import done_behind
 from dubito.core.errors import DubitoError
 from dubito.core.files import replacing
 from dubito.core.objects import SURE, ObjectPrediction
+from dubito.core.opencv import cv2
 from dubito.core.prediction import ClassPrediction, Prediction
+from dubito.data.class_matching import ModelClasses
+from dubito.data.layouts.listing import NIFTI_MAPS
 from dubito.data.video import Frame, VideoReader, VideoWriter
 from dubito.data.volumes import Pixels, nifti_like, size_of
 from dubito.predictor.inputs import read_for, run_on
@@ -37,12 +40,21 @@ _KEPT = "The earlier results are as they were."
 
 @dataclass(kw_only=True)
 class PredictJob(Job):
-    """``model_files`` are read, and so must not be written."""
+    """The work of ``dubito predict``.
+
+    Attributes:
+        model_files: They are read, and so must not be written.
+        annotations: The COCO file whose ids detections take. By default the one named last time, or else one is sought.
+        notes: Filled with what the user should know of the results.
+    """
 
     results: ResultsFolder
     model_name: str
     model_files: Iterable[Path] = ()
     smooth: str = "flow"
+    annotations: Path | None = None
+    notes: list[str] = field(default_factory=list)
+    _numbering: Numbering | None = None
 
     def run(self, entries: Sequence[Entry], overwrite: bool = False) -> None:
         pending = self.processes.from_first(partial(self._begin, entries, overwrite))
@@ -71,7 +83,7 @@ class PredictJob(Job):
         picture = self._painter(pixels, prediction)
         self.record(entry)
         if entry.has_maps:
-            self._write_maps(entry, arrays(prediction, size_of(pixels)))
+            self._write_maps(entry, arrays(prediction, prediction.size_for(size_of(pixels))))
         with replacing(self.results.path / picture_name(entry)) as path:
             Image.fromarray(picture).save(path, "JPEG", quality=90, comment=OVERLAY_MARK)
         entry.rows.append({"frame": 0, **self._row(prediction, pixels)})
@@ -129,14 +141,41 @@ class PredictJob(Job):
 
     def _begin(self, entries: Sequence[Entry], overwrite: bool) -> list[Pending]:
         settings = fingerprint_of(self.predictor) | {"seed": self.seed, "smooth": self.smooth}
-        self.results.check(entries, settings, overwrite, self.model_files)
+        holds = self.results.holds_for(settings)
+        named = self.annotations or (Path(each) if holds and (each := self.results.state.get("annotations")) else None)
+        self.results.check(entries, settings, overwrite, chain(self.model_files, filter(None, [named])))
         if overwrite and self.results.has_results():
-            self._rehearse(entries, must_read=not self.results.holds_for(settings))
+            self._rehearse(entries, must_read=not holds)
+        if not self.predictor.task.has_likelihood:
+            self._numbering = self._number(entries, list(self.results.known()) if holds else [], named)
+        elif named:
+            raise DubitoError(f"--annotations is for detectors, not for {self.predictor.task.name}; leave it out.")
         pending = self.results.begin(entries, settings, overwrite)
+        if named:
+            self.results.remember(annotations=str(named.absolute() if named.is_file() else named))
         if self.predictor.task.name == "regression" and "value_range" not in self.results.state:
             for pixels in islice(readable(self.predictor, entries), 1):
                 self.results.remember(value_range=value_range(run_on(self.predictor, pixels, self.request(pixels))))
         return pending
+
+    def _number(self, entries: Sequence[Entry], earlier: Sequence[Entry], named: Path | None) -> Numbering:
+        predictor, inputs = self.predictor, {entry.stamp[0]: entry for entry in (*earlier, *entries)}
+        own = Numbering({own_id(predictor, label): name for label, name in enumerate(predictor.class_names or ())})
+        annotations = find_annotations(list(inputs.values()), named)
+        if not annotations or (pixels := next(readable(predictor, entries), None)) is None:
+            return own
+        classes = ModelClasses.of(predictor, run_on(predictor.plain(), pixels, self.request(pixels)).shape[1])
+        try:
+            ids = annotations.category_ids(classes)
+        except DubitoError as error:
+            if named:
+                raise
+            self.notes.append(f"{DETECTIONS} cannot be scored against {annotations.file}, and has its own ids. {error}")
+            return own
+        self.notes.append(f"{DETECTIONS} has the ids of {annotations.file}.")
+        if unlisted := len(inputs) - len(annotations.image_ids):
+            self.notes.append(f"That file lacks {unlisted:,} of the inputs, whose detections are in {UNLISTED}.")
+        return Numbering(own.names, annotations, {own_id(predictor, label): id for label, id in ids.items()})
 
     def _rehearse(self, entries: Sequence[Entry], must_read: bool) -> None:
         """Earlier results go only once the model and its options have worked, on an image and on a video."""
@@ -162,7 +201,7 @@ class PredictJob(Job):
     def _start_of(self, entry: Entry) -> Pixels | list[Frame]:
         if not self.is_streamed(entry):
             return first_pixels(self.predictor, entry)
-        with VideoReader(entry.source) as video:
+        with VideoReader(entry.source, self.predictor.preprocess.pixel_range) as video:
             return list(islice(video, 2))  # the second is the first to be smoothed
 
     def _try(self, start: Pixels | list[Frame]) -> None:
@@ -182,7 +221,7 @@ class PredictJob(Job):
             for each in stopped
             if each and each.source not in self.failures.by_source
         ]
-        write_summary(self.results, f"{self.model_name}: {self.predictor.describe()}", notices)
+        write_summary(self.results, f"{self.model_name}: {self.predictor.describe()}", notices, self._numbering)
 
     def _write_maps(self, entry: Entry, maps: dict[str, np.ndarray]) -> None:
         archive, *in_space = (self.results.path / name for name in map_names(entry))

@@ -10,7 +10,6 @@ from functools import partial
 from itertools import count, groupby, islice
 from pathlib import Path
 
-import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -24,8 +23,9 @@ from dubito.batch.selection import choose
 from dubito.calibration.density import narrowed
 from dubito.core.errors import DubitoError
 from dubito.core.files import folded, identity, replacing
+from dubito.core.opencv import cv2
 from dubito.data.files import Input, suffix_of
-from dubito.data.images import to_uint8
+from dubito.data.images import PixelRange, to_uint8
 from dubito.data.video import Frame, VideoReader
 from dubito.data.volumes import Pixels, Volume
 from dubito.predictor.fitting import feature_taps
@@ -142,13 +142,15 @@ class RankJob(Job):
         return {"score": score, "digest": digest, "embedding": base64.b64encode(embedding.numpy().data).decode()}
 
 
-def write_frames(items: Sequence[Item], folder: Path, overwrite: bool, inputs: Collection[object]) -> None:
+def write_frames(
+    items: Sequence[Item], folder: Path, pixel_range: PixelRange, overwrite: bool, inputs: Collection[object]
+) -> None:
     """Copies of the chosen images, and the chosen frames as PNG, without loss. A name that is taken gets a number.
 
     Not even ``overwrite`` frees the name of one of the ``inputs``, which are given by their ``identity``.
     """
     written = set[str]()
-    for item, content in _contents(items):
+    for item, content in _contents(items, pixel_range):
         ending = f"_{item.frame:06d}.png" if item.origin.is_video else suffix_of(item.origin.path)
         names = (f"{item.origin.name}{f'~{number}' * (number > 1)}{ending}" for number in count(1))
         for name in (name for name in names if folded(name) not in written):
@@ -162,13 +164,13 @@ def write_frames(items: Sequence[Item], folder: Path, overwrite: bool, inputs: C
         written.add(folded(name))
 
 
-def _contents(items: Sequence[Item]) -> Iterator[tuple[Item, bytes]]:
+def _contents(items: Sequence[Item], pixel_range: PixelRange) -> Iterator[tuple[Item, bytes]]:
     for origin, group in groupby(sorted(items, key=lambda item: item.origin.name), lambda item: item.origin):
         chosen = {item.frame: item for item in group}
         if not origin.is_video:
             yield chosen[0], origin.path.read_bytes()
             continue
-        with VideoReader(origin.path) as video:
+        with VideoReader(origin.path, pixel_range) as video:
             for frame in islice(video.frames(chosen.__contains__), len(chosen)):
                 Image.fromarray(frame.image).save(file := io.BytesIO(), "PNG", compress_level=1)
                 yield chosen[frame.index], file.getvalue()

@@ -16,14 +16,14 @@ from dubito.core.errors import DubitoError
 from dubito.core.files import check_writable, identity, is_within, refuse_replacing, replacing, resume_folder
 from dubito.core.settings import still_holds
 from dubito.data.files import Input, find_inputs, is_nifti
+from dubito.data.layouts.listing import NIFTI_MAPS, OVERLAY, SETTINGS
 from dubito.data.video_parts import join_videos
 
 REPORT, SUMMARY, PROOFREADING = "report.html", "summary.csv", "proofreading.csv"
 DETECTIONS, IDS, UNLISTED = "detections.json", "detections.ids.json", "detections.unlisted.json"
-OVERLAY, OVERLAY_MARK = ".overlay.jpg", b"dubito predict"
-NIFTI_MAPS = ("prediction", "total", "epistemic", "risk", "novelty")
+OVERLAY_MARK = b"dubito predict"
 _OF_OBJECTS = {"detection": [DETECTIONS, IDS, UNLISTED], "instances": [DETECTIONS, IDS, UNLISTED, PROOFREADING]}
-_SETTINGS, _JOURNAL = ".dubito-settings.json", ".dubito-journal.jsonl"
+_JOURNAL = ".dubito-journal.jsonl"
 _OVERWRITING = "overwriting"  # so that a stopped run with --overwrite goes on when it is repeated
 _OVERWRITE = "add --overwrite to replace what is there, or choose another --out"
 
@@ -43,7 +43,7 @@ def file_names(entry: Entry) -> list[str]:
 
 
 def _is_results_folder(folder: Path) -> bool:
-    return os.path.lexists(folder / _SETTINGS) or os.path.lexists(folder / _JOURNAL)
+    return os.path.lexists(folder / SETTINGS) or os.path.lexists(folder / _JOURNAL)
 
 
 class ResultsFolder:
@@ -56,13 +56,13 @@ class ResultsFolder:
     def read(self) -> None:
         self.journal.read()
         try:
-            self.state = json.loads((self.path / _SETTINGS).read_bytes())
+            self.state = json.loads((self.path / SETTINGS).read_bytes())
             _table_names(self.state["settings"])
         except (FileNotFoundError, ValueError, TypeError, KeyError):
             self.state = {}  # nothing that the journal lists is then known to hold
 
     def own_files(self) -> Iterator[Path]:
-        return (self.path / name for entry in self._known() for name in file_names(entry))
+        return (self.path / name for entry in self.known() for name in file_names(entry))
 
     def holds_for(self, settings: Mapping[str, Any]) -> bool:
         return still_holds(self.state.get("settings"), settings)
@@ -110,7 +110,7 @@ class ResultsFolder:
 
     def remember(self, **state: Any) -> None:
         self.state |= state
-        with replacing(self.path / _SETTINGS) as partial:
+        with replacing(self.path / SETTINGS) as partial:
             partial.write_text(json.dumps(self.state))
 
     def drop(self, names: Collection[str]) -> None:
@@ -140,7 +140,7 @@ class ResultsFolder:
         if self.journal.is_finished(name):
             shutil.rmtree(self._parts_folder(entry))
 
-    def _known(self) -> Iterator[Entry]:
+    def known(self) -> Iterator[Entry]:
         return filter(None, map(self.journal.first, self.journal.names()))
 
     def _parts_folder(self, entry: Entry) -> Path:

@@ -26,7 +26,7 @@ _MOST_AT_ONCE, _MOST_VALUES = 4, 7_000_000
 def first_pixels(predictor: Predictor, entry: Entry) -> Pixels:
     if not entry.is_video:
         return read_for(predictor, entry.source)
-    with VideoReader(entry.source) as video:
+    with VideoReader(entry.source, predictor.preprocess.pixel_range) as video:
         return next(iter(video)).image
 
 

@@ -9,7 +9,7 @@ from itertools import groupby, islice
 import av
 import numpy as np
 
-from dubito.batch.detections import write_detections
+from dubito.batch.detections import Numbering, write_detections
 from dubito.batch.journal import Entry, Journal, Row
 from dubito.batch.results import REPORT, SUMMARY, ResultsFolder, picture_name
 from dubito.core.errors import DubitoError
@@ -31,7 +31,9 @@ class _Card:
     row: Row
 
 
-def write_summary(results: ResultsFolder, description: str, failures: Sequence[str]) -> None:
+def write_summary(
+    results: ResultsFolder, description: str, failures: Sequence[str], numbering: Numbering | None = None
+) -> None:
     names, count, cards = sorted(_one_for_each_file(results.journal), key=natural_key), 0, list[_Card]()
 
     def entries() -> Iterator[Entry]:
@@ -51,8 +53,8 @@ def write_summary(results: ResultsFolder, description: str, failures: Sequence[s
         return
     extras = [name for name in first.rows[0] if name not in ("frame", "time", "detections", "mistakes", *_MEASURES)]
     write_csv(results.path / SUMMARY, ["source", "frame", *_MEASURES, "time", *extras], rows())
-    if "detections" in first.rows[0]:
-        write_detections(results.path, entries)
+    if numbering:
+        write_detections(results.path, entries, numbering)
     shown = _apart(card for card in cards if (results.path / picture_name(card.entry)).exists())
     pictures = dict(_pictures(results, shown))
     write_page(

@@ -18,7 +18,7 @@ from dubito.cli.predict import predict
 from dubito.cli.rank import rank
 from dubito.cli.shift import shift
 from dubito.cli.train import train
-from dubito.core.errors import DubitoError
+from dubito.core.errors import DubitoError, first_line, is_out_of_memory
 from dubito.core.limits import MAX_PIXELS
 
 app = typer.Typer(
@@ -49,6 +49,18 @@ def _before_any_command() -> None:
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below that of some phones' cameras
 
 
+def _line_for(error: BaseException) -> str | None:
+    """None for a fault of dubito's own, which keeps its traceback."""
+    cause: BaseException | None = error
+    while cause and (isinstance(cause, DubitoError) or not is_out_of_memory(cause)):
+        cause = cause.__cause__
+    if cause and not (isinstance(error, DubitoError) and "ran out of memory" in str(error)):
+        return f"Ran out of memory ({first_line(cause)[:80]}); free some, or use a smaller size, batch or model."
+    if isinstance(error, OSError) and not isinstance(error, DubitoError):
+        return f"{error}; check the path, its permissions and the free space."
+    return str(error) if isinstance(error, DubitoError) else None
+
+
 def main() -> None:
     for library in ("timm", "huggingface_hub"):
         logging.getLogger(library).setLevel(logging.ERROR)
@@ -56,11 +68,10 @@ def main() -> None:
     gc.disable()  # see finish_starting
     try:
         app()
-    except DubitoError as error:
-        complain(str(error))
-        sys.exit(1)
-    except OSError as error:
-        complain(f"{error}; check the path, its permissions and the free space.")
+    except Exception as error:
+        if (line := _line_for(error)) is None:
+            raise
+        complain(line)
         sys.exit(1)
     finally:
         finish_starting()

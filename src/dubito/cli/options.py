@@ -42,7 +42,9 @@ IgnoreIndex = Annotated[int | None, typer.Option(help="The label of unlabelled p
 class ModelOptions:
     """Each replaces what the model's own config or saved folder says."""
 
-    weights: Annotated[Path | None, typer.Option(help="A state dict, or a saved folder, for the model.")] = None
+    weights: Annotated[
+        Path | None, typer.Option(help="A checkpoint, FILE:KEY for a set in one, or a saved folder.")
+    ] = None
     task: Annotated[
         str | None, typer.Option(help="classification, segmentation, regression, detection or instances.")
     ] = None
@@ -69,7 +71,12 @@ class ModelOptions:
     ] = None
     class_names: Annotated[str | None, typer.Option(help="Names with commas between.")] = None
     num_classes: Annotated[int | None, typer.Option(help="For a library model with your own --weights.")] = None
-    outputs: Annotated[str | None, typer.Option(help="logits, probs or logits_log_var; mean or mean_log_var.")] = None
+    outputs: Annotated[
+        str | None,
+        typer.Option(
+            help="logits, probs or logits_log_var; mean or mean_log_var.  [default: by the model's last steps]"
+        ),
+    ] = None
     output_key: Annotated[str | None, typer.Option(help="Which of the model's outputs to use.")] = None
     ignore_index: IgnoreIndex = None
     min_score: Annotated[float | None, typer.Option(help="Weaker detections are dropped.  [default: 0.05]")] = None
@@ -82,6 +89,7 @@ class ModelOptions:
         typer.Option(help="usual, natural (timm's order of class folders) or reduced (0 is void, 1 the first class)."),
     ] = None
     precision: Annotated[str | None, typer.Option(help="float32 or bfloat16.  [default: float32]")] = None
+    unfitted: Annotated[bool, typer.Option("--unfitted", help="Leave out what a saved folder has fitted.")] = False
     device: Device = None
 
     def load(self, name: str | list[str], **more: Any) -> "Predictor":
@@ -92,6 +100,7 @@ class ModelOptions:
 
         keep_more_freed_memory()
         given["device"] = own_device(best_device(self.device))
+        given["fitted"] = not given.pop("unfitted")
         predictor = load(name, **given | more)
         finish_starting()
         return predictor

@@ -24,6 +24,10 @@ def run_predict(
     ),
     maps: Annotated[bool, typer.Option(help="Write each image's arrays to STEM.npz.")] = True,
     smooth: Smooth = "flow",
+    annotations: Annotated[
+        Path | None,
+        typer.Option(help="The COCO file whose ids detections.json takes, or none.  [default: the inputs' own]"),
+    ] = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
@@ -55,12 +59,13 @@ def run_predict(
                 model_name=model,
                 model_files=options.files_of(model),
                 smooth=smooth,
+                annotations=annotations,
             )
             job.run(entries, overwrite)
     if not processes.is_first:
         return
     if (out / REPORT).exists():
-        print(f"{_tally(job, entries)}. Open {out / REPORT}")
+        print(*job.notes, f"{_tally(job, entries)}. Open {out / REPORT}", sep="\n")
     if failures.messages:
         raise typer.Exit(1)
 

@@ -82,7 +82,9 @@ def rank(
             _write_choice(chosen, out, overwrite)
             if frames:
                 given = (files_below(each) if each.is_dir() else [each] for each in inputs + labelled if overwrite)
-                write_frames(chosen, frames, overwrite, set(map(identity, chain(*given))))
+                write_frames(
+                    chosen, frames, predictor.preprocess.pixel_range, overwrite, set(map(identity, chain(*given)))
+                )
             progress.forget()
     if failures.messages:
         raise typer.Exit(1)

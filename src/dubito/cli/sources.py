@@ -20,8 +20,10 @@ _LARGEST_METRICS = 10_000_000  # bytes
 
 def model_files(names: Iterable[str], weights: Path | None) -> Iterator[Path]:
     """The weights and the code, with all that this imports. Go through them once the model is loaded."""
-    places = [part for name in names for part in (name, name.rpartition(":")[0], name.partition(":")[2]) if part]
-    for place in [*map(Path, places), *filter(None, [weights])]:
+    texts = [*names, str(weights or "")]  # a file may come before a colon, and a folder after one
+    for place in (
+        Path(part) for text in texts for part in (text, text.rpartition(":")[0], text.partition(":")[2]) if part
+    ):
         if place.is_dir():
             yield from (each for each in place.iterdir() if each.name.endswith(_OF_A_MODEL))
         else:
