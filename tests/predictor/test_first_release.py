@@ -42,3 +42,13 @@ def test_a_folder_that_it_saved_gives_what_it_gave(name, folders):
     expected = safetensors.torch.load_file(folders / name / "outputs.safetensors")
     found = make.outputs_of(loaded, expected.pop("input"))
     torch.testing.assert_close({key: found.get(key) for key in expected}, expected, atol=1e-3, rtol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*are left out")
+@pytest.mark.parametrize("options", [{"fitted": False}, {"rate": 0.01}])
+def test_its_way_of_reading_outputs_is_kept_only_with_what_was_fitted_on_it(options, folders):
+    images = torch.ones(1, 3, 8, 8)
+    loaded = dubito.load(folders / "sigmoid", make.HOME_MADE["sigmoid"][0](), **options)
+    torch.testing.assert_close(loaded.plain()(images).probs[:, 1:], loaded.model.eval()(images))
+    with pytest.raises(dubito.DubitoError, match="output_key"):
+        dubito.load(folders / "two heads", make.TwoHeads(), **options)(images)

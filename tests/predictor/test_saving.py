@@ -1,3 +1,4 @@
+import copy
 import json
 
 import nets
@@ -142,7 +143,7 @@ def test_a_library_name_with_a_training_checkpoint(name, create, tmp_path):
     torch.save({"epoch": 3, "state_dict": nn.DataParallel(model).state_dict()}, tmp_path / "last.ckpt")
     loaded = dubito.load(name, weights=tmp_path / "last.ckpt", num_classes=3, samples=3)
     assert_same(dubito.wrap(model, samples=3), loaded)
-    loaded.save(tmp_path / "saved")
+    loaded.variant(model=copy.deepcopy(loaded.model)).save(tmp_path / "saved")  # as on another device
     assert_same(loaded, dubito.load(tmp_path / "saved"))
 
 

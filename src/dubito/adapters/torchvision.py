@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import nn
 from torchvision import models
@@ -16,8 +15,8 @@ from dubito.core.errors import DubitoError
 from dubito.data.preprocess import Preprocess
 from dubito.tasks.detectors import is_torchvision_detector
 
-# These models do not remember how they were made.
-_CONFIGS: "WeakKeyDictionary[nn.Module, dict[str, Any]]" = WeakKeyDictionary()
+# These models do not remember how they were made, so those that we make are told. A copy on a device then knows too.
+_CONFIG = "_dubito_config"
 _BOX_SITES = r"roi_heads\.box_predictor|head\.\w+\.(cls_logits|bbox_reg|module_list\.\d+)"
 _MASK_SITES = r"roi_heads\.mask_predictor\.mask_fcn_logits"
 # What a builder changes when it is given its default weights.
@@ -39,7 +38,7 @@ def create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Mod
         if getattr(model, "aux_classifier", None) is not None:
             model.aux_classifier = None
         frozen = next((each for each in model.modules() if isinstance(each, FrozenBatchNorm2d)), None)
-        _CONFIGS[model] = config | ({"frozen_eps": frozen.eps} if frozen else {})
+        vars(model)[_CONFIG] = config | ({"frozen_eps": frozen.eps} if frozen else {})
     else:
         model = build(config)
     own = replace(hints(model), class_names=names if config["num_classes"] == len(names) else None)
@@ -71,7 +70,7 @@ def hints(model: Any) -> Hints:
 
 
 def configs(model: nn.Module) -> Iterable[dict[str, Any]]:
-    return [_CONFIGS[model]] if model in _CONFIGS else []
+    return [vars(model)[_CONFIG]] if _CONFIG in vars(model) else []
 
 
 def build(config: dict[str, Any]) -> nn.Module:
@@ -83,5 +82,5 @@ def build(config: dict[str, Any]) -> nn.Module:
         for name, module in list(model.named_modules()):
             if isinstance(module, nn.BatchNorm2d):
                 model.set_submodule(name, FrozenBatchNorm2d(module.num_features, config["frozen_eps"]))
-    _CONFIGS[model] = config
+    vars(model)[_CONFIG] = config
     return model

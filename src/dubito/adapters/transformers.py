@@ -115,7 +115,9 @@ def converted(model: Any, state: dict[str, Any]) -> dict[str, Any]:
             )
     except (TypeError, ValueError, RuntimeError):  # the names that do not fit are reported by the caller
         return state
-    missing = set(filter(_is_needed, report["missing_keys"]))
+    # Tables of indices are computed, and some releases do not save them.
+    tables = {name for name, each in read.named_buffers() if not each.is_floating_point()}
+    missing = set(filter(_is_needed, report["missing_keys"])) - tables
     others = dict.fromkeys(report["unexpected_keys"], torch.empty(0))
     others |= {name: torch.empty(shape, device="meta") for name, shape, _ in report["mismatched_keys"]}
     return {name: each for name, each in read.state_dict().items() if name not in missing} | others

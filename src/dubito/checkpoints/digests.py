@@ -25,8 +25,8 @@ def weights_digest(state: Mapping[str, object]) -> str:
 
 
 def code_digest(model: nn.Module) -> str:
-    """Of each module's settings and class: for an installed class its release, and for the user's own its bytecode,
-    with the functions and constants that this names. Comments and line numbers do not count."""
+    """Of each module's settings and class: for an installed class its release and its forward pass, and for the user's
+    own all its bytecode, with the functions and constants that this names. Comments and line numbers do not count."""
     return _Digest(model).text
 
 
@@ -101,7 +101,7 @@ def _module_parts(module: nn.Module) -> Iterator[object]:
 
 
 def _class_parts(kind: type) -> Iterator[object]:
-    yield from (kind.__qualname__, _release(kind.__module__))
+    yield from (kind.__qualname__, _release(kind.__module__), getattr(vars(kind).get("forward"), "__code__", None))
     if not _release(kind.__module__):
         yield from kind.__bases__
         yield {name: each for name, each in vars(kind).items() if callable(each) or not name.startswith("__")}

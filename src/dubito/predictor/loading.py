@@ -131,7 +131,7 @@ def _ensemble(members: Sequence[Predictor], options: dict[str, Any]) -> Predicto
     own |= {"task": first.task.name, **settings_of(first)["task"]["options"]}
     hints = Hints(first.task.name, first.preprocess, label_numbering=first.label_numbering)
     ensemble = wrap([each.model for each in members], hints=hints, **own | options)
-    seen = [each.trained_on for each in members if getattr(each, "trained_on", None) is not None]
+    seen = [each.trained_on for each in members if each.trained_on is not None]
     ensemble.trained_on = torch.cat(seen) if seen else None
     return ensemble
 

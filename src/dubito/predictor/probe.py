@@ -55,7 +55,7 @@ class Probe:
 
 def probe_of(predictor: Predictor) -> Probe | None:
     """None where no input that the model takes is known."""
-    model, task, taps = predictor.model, predictor.task, _taps(predictor)
+    model, task, taps = predictor.model, predictor.asked_task, _taps(predictor)
     for shape in _shapes(predictor):
         with suppress(DubitoError):
             found, nudged = (_outputs(model, task, taps, shape, nudge) for nudge in (0, _NUDGE))

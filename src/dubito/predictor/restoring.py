@@ -26,6 +26,7 @@ from dubito.predictor.renaming import LostName, Renaming
 from dubito.predictor.saving import MODEL, settings_of
 from dubito.predictor.wrap import eager_copy, moved, plain_module, wrap
 from dubito.tasks import TASKS
+from dubito.tasks.outputs import FIRST_THAT_FITS
 
 _AFRESH = "or open it without what was fitted, with --unfitted (fitted=False in Python), and fit again"
 _TITLES = {"posterior": "posterior", "novelty": "novelty", "calibration": "calibration, risk and conformal limits"}
@@ -41,10 +42,15 @@ def restore(
         is_given, model = model is not None, _blank_model(folder, settings, model)
         if "label_numbering" not in settings:
             settings["label_numbering"] = adapters.hints_of(model).label_numbering
+        defaults = {} if "releases" in settings else _first_defaults(settings["task"])
+        settings["task"]["options"] |= defaults
         settings = _fill(model, folder, settings, tensors, overrides)
         predictor = wrap(model, **_wrap_options(settings, overrides))
         predictor.trained_on = rebuilt(settings.get("trained_on"), tensors)  # true of the weights, whatever is dropped
         kept = _still_valid(settings, predictor)
+        unset = dict.fromkeys(defaults.keys() - overrides.keys())
+        if unset and predictor.task.name == settings["task"]["name"] and not kept & {"calibration", "posterior"}:
+            predictor.task = replace(predictor.asked_task, **unset)  # type: ignore[type-var]
         # Code that dubito builds from changes only with a release, and the user's own at any time.
         if settings.get("probe") and ((is_given and kept) or _upgrades(settings, model)):
             _check_code(model, folder, settings, tensors)
@@ -57,6 +63,14 @@ def restore(
         return predictor
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(folder, error) from error
+
+
+def _first_defaults(task: dict[str, Any]) -> dict[str, Any]:
+    """The options that stand for what release 0.1.0 did unasked, and which the model itself now decides."""
+    options, defaults = task["options"], {}
+    if task["name"] in ("classification", "segmentation") and options["outputs"] == "logits":
+        defaults["outputs"] = "logits"
+    return defaults | ({"output_key": FIRST_THAT_FITS} if options.get("output_key", "") is None else {})
 
 
 def _blank_model(folder: Path, settings: dict[str, Any], given: nn.Module | Sequence[nn.Module] | None) -> nn.Module:

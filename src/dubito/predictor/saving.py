@@ -22,7 +22,7 @@ MODEL = "model."  # before the names of its tensors
 
 def settings_of(predictor: Predictor) -> dict[str, Any]:
     """Everything but the model and the tensors that decides a predictor's results."""
-    task, posterior = predictor.task, predictor.posterior
+    task, posterior = predictor.asked_task, predictor.posterior
     return {
         "task": {"name": task.name, "options": _options(task)},
         "method": {"name": posterior.name, "options": _options(posterior)},
@@ -58,9 +58,7 @@ def save(predictor: Predictor, folder: Path, half: bool) -> None:
         for name, each in predictor.model.state_dict().items():
             if name in rounded:
                 each.copy_(rounded[name])
-    records, their_tensors = flattened(
-        {"probe": probe_of(predictor), "trained_on": getattr(predictor, "trained_on", None)}
-    )
+    records, their_tensors = flattened({"probe": probe_of(predictor), "trained_on": predictor.trained_on})
     about_model = {
         "architecture": adapters.architecture_of(model),
         "members": len(model) if isinstance(model, ModelList) else None,

@@ -32,6 +32,15 @@ def pooling(outputs=3):
     return nn.Sequential(*dense(6), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.2), nn.Linear(6, outputs))
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = pooling(), pooling()
+
+    def forward(self, images):
+        return self.first(images), self.second(images)
+
+
 def _timm():
     import timm
 
@@ -81,6 +90,8 @@ HOME_MADE = {
     "segmentation": (dense, MAPS | {"palette": [(0, 0, 0), (9, 9, 9), (255, 0, 0)]}),
     "one logit": (lambda: dense(1), MAPS),
     "probs": (lambda: nn.Sequential(*dense(), nn.Softmax(1)), MAPS | {"outputs": "probs"}),
+    "sigmoid": (lambda: nn.Sequential(*pooling(1), nn.Sigmoid()), CLASSES),
+    "two heads": (TwoHeads, CLASSES),
     "noisy logits": (lambda: pooling(6), CLASSES | {"outputs": "logits_log_var"}),
     "regression": (lambda: pooling(2), VALUES),
     "depth": (lambda: dense(2), VALUES | {"outputs": "mean_log_var"}),
