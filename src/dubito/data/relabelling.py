@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -27,14 +27,14 @@ class _Labels:
     names: Sequence[str] | None
     model: ModelClasses
 
-    def __post_init__(self) -> None:
-        # IGNORE indexes the last entry.
-        object.__setattr__(self, "_table", np.array([*self.labels, LACKING, IGNORE]))
+    @cached_property
+    def _table(self) -> np.ndarray:
+        return np.array([*self.labels, LACKING, IGNORE])  # IGNORE indexes the last entry
 
-    def of(self, ours: np.ndarray | int, found_in: str) -> np.ndarray:
-        theirs = self._table[np.minimum(ours, len(self.labels))]  # type: ignore[attr-defined]
+    def of(self, ours: np.ndarray | int, found_in: str, otherwise: str = "") -> np.ndarray:
+        theirs = self._table[np.minimum(ours, len(self.labels))]
         if (theirs == LACKING).any():
-            raise DubitoError(f"{found_in} {self._lacking(int(np.asarray(ours)[theirs == LACKING].min()))}.")
+            raise DubitoError(f"{found_in} {self._lacking(int(np.asarray(ours)[theirs == LACKING].min()))}{otherwise}.")
         return theirs
 
     def _lacking(self, label: int) -> str:
@@ -80,7 +80,7 @@ def _with_labels(split: Split, lookup: _Labels) -> Split:
 
 
 def _mask(read: Callable[[Path], np.ndarray], lookup: _Labels, path: Path) -> np.ndarray:
-    return lookup.of(read(path), f"{path} holds")
+    return lookup.of(read(path), f"{path} holds", "; to leave it out, give its id as the ignore index")
 
 
 def _objects(record: Record, lookup: _Labels, size: tuple[int, int]) -> Objects:

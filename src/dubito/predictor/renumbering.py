@@ -17,7 +17,7 @@ Renumbering = dict[int, int]
 _LEAST_CURED, _LEAST_GAIN, _LEAST_KAPPA = 0.5, 5, 0.3
 _FALSE_ALARMS = 1e-3
 # In nats. An untrained model may sort easy images consistently, but it hardly prefers one class to the next.
-_LEAST_MARGIN = 0.5
+_LEAST_MARGIN = 0.9
 _MOST_PAIRS, _MOST_NAMES = 12, 40
 
 
@@ -30,15 +30,31 @@ def likely_renumbering(votes: Votes, classes: int, kind: str) -> tuple[Renumberi
         return None
     rows, best = {true for true, _ in votes}, _best_pairs(votes)
     for mapping, judged, log_choices in _candidates(best, rows, classes, kind):
-        shares = {pair: values[0] for pair, values in votes.items() if pair[0] in judged}
-        if not (total := sum(shares.values())):
+        now, cured = _share(votes, judged, {row: row for row in judged}), _sure_share(votes, judged, mapping)
+        if cured < max(_least_cured(judged), _LEAST_GAIN * now):
             continue
-        now = sum(share for (true, predicted), share in shares.items() if predicted == true) / total
-        cured = sum(share for (true, predicted), share in shares.items() if predicted == mapping.get(true)) / total
-        is_cure = cured >= max(_LEAST_CURED, _LEAST_GAIN * now)
-        if is_cure and _evidence(votes, mapping, classes, kind) > log_choices - math.log(_FALSE_ALARMS):
-            return (mapping if shift_of(mapping) and len(mapping) >= len(rows) - 1 else best), now, cured
+        is_shift = shift_of(mapping) and len(mapping) >= len(rows) - 1
+        # Where only some classes are exchanged, the model has to know the others too.
+        is_good = is_shift or _sure_share(votes, rows, best) >= _least_cured(rows)
+        if is_good and _evidence(votes, mapping, classes, kind) > log_choices - math.log(_FALSE_ALARMS):
+            return mapping if is_shift else best, now, _share(votes, judged, mapping)
     return None
+
+
+def _share(votes: Votes, rows: set[int], mapping: Renumbering) -> float:
+    """The accuracy on those true classes."""
+    total = sum(values[0] for (true, _), values in votes.items() if true in rows)
+    return sum(votes[pair][0] for pair in mapping.items() if pair in votes and pair[0] in rows) / (total or 1)
+
+
+def _sure_share(votes: Votes, rows: set[int], mapping: Renumbering) -> float:
+    sure = (pair for pair in mapping.items() if pair in votes and votes[pair][2] >= _LEAST_MARGIN * votes[pair][1])
+    return _share(votes, rows, dict(sure))
+
+
+def _least_cured(rows: set[int]) -> float:
+    """The fewer classes there are, the more a poor model gets right under some numbering."""
+    return _LEAST_CURED + 0.6 / max(len(rows), 2)
 
 
 def shift_of(mapping: Renumbering) -> int:
@@ -80,7 +96,8 @@ def _candidates(
         shifted = {row: row + step for row in rows if 0 <= row + step < classes}
         # The class that falls off one end may be the one at the other.
         shifted |= {row: best[row] for row in rows - shifted.keys() if best.get(row) == (row + step) % classes}
-        yield shifted, set(shifted), math.log(2) * (classes > 2)
+        if shifted.keys() == rows or (kind, step) == ("pixels", -1):  # in masks, 0 may mean unlabelled
+            yield shifted, set(shifted), math.log(2) * (classes > 2)
     yield best, rows, orders(len(best))
     # Most pixels may be right because the background is, and some classes may keep their place by luck.
     if kind == "pixels" and best.get(0) == 0:
@@ -109,12 +126,11 @@ def _evidence(votes: Votes, mapping: Renumbering, classes: int, kind: str) -> fl
         if true in mapping:
             rows[true] += cases  # type: ignore[assignment]
             columns[predicted] += cases  # type: ignore[assignment]
-    hits, margins = (sum(votes[pair][part] for pair in mapping.items() if pair in votes) for part in (1, 2))
-    total = rows.total()
+    hits, total = sum(votes[pair][1] for pair in mapping.items() if pair in votes), rows.total()
     share, chance = hits / total, sum(rows[true] * columns[to] for true, to in mapping.items()) / total**2
     if kind == "objects" and len(mapping) == 1:  # to find them at all shows that the model knows them
         chance = 1 / (classes + 1)
-    if margins < _LEAST_MARGIN * hits or share - chance <= _LEAST_KAPPA * (1 - chance) + 1e-9:
+    if share - chance <= _LEAST_KAPPA * (1 - chance) + 1e-9:
         return 0.0
     return total * sum(p * math.log(p / q) for p, q in ((share, chance), (1 - share, 1 - chance)) if p > 1e-9)
 

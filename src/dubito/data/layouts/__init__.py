@@ -55,6 +55,7 @@ def open_split(
     depth_scale: float | None = None,
     pixel_range: PixelRange = None,
     label_numbering: str | None = None,
+    num_classes: int | None = None,
 ) -> Split:
     """One split of the data set at `root`, which may also be a YOLO `data.yaml`. Call its `check` before any long work.
 
@@ -66,6 +67,7 @@ def open_split(
         depth_scale: the stored value of one metre, such as 1000 for millimetres.
         pixel_range: the stored values of black and white in images of over 8 bits.
         label_numbering: that of the model that it is for, as in `Predictor`.
+        num_classes: that model's, which chooses between CamVid's 11 classes and the 32 of its class table.
     """
     root = Path(root)
     if depth_scale is not None and not 1 <= depth_scale < float("inf"):
@@ -81,7 +83,7 @@ def open_split(
         advice = f"Choose from: {', '.join(names)}" if names else "It is not divided, so leave the split out"
         raise DubitoError(f"{root} ({layout.name}) {problem}. {advice}.")
     folder = root.parent if root.is_file() else root
-    opened = layout.load(splits[split], Options(folder, ignore_index, depth_scale, label_numbering))
+    opened = layout.load(splits[split], Options(folder, ignore_index, depth_scale, label_numbering, num_classes))
     if not opened:
         what = root if split is None else f"Split {split!r} of {root}"
         raise DubitoError(f"{what} is empty. Expected files laid out as {layout.looks_like}.")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dubito.data.layouts.listing import images_in
+from dubito.data.layouts.mask_folders import BLACK, class_table, with_classes
 from dubito.data.layouts.pairing import IMAGE_FOLDERS, MASK_FOLDERS, Folders, find_folders, pair
 from dubito.data.layouts.split import Layout, Options, Record, Split
 from dubito.data.masks import Colour, MaskReader
@@ -37,13 +38,16 @@ def find(root: Path) -> dict[str | None, Folders]:
 
 def load(folders: Folders, options: Options) -> Split:
     colours = {colour: index for index, group in enumerate(CLASSES.values()) for colour in group}
+    records, table = [_with_time(record) for record in pair(folders)], class_table(folders, options)
+    is_other_data = any(row.colour not in (None, BLACK, *colours) for row in table)
+    if _has_colour_masks(folders) and (is_other_data or len(CLASSES) + 1 < len(table) == options.num_classes):
+        return with_classes(records, folders, options)
     reader = MaskReader(
         {index: index for index in range(len(CLASSES))},
-        colours | {(0, 0, 0): VOID},
+        colours | {BLACK: VOID},
         ignore=(VOID, options.ignore_index),
         by_colour=_has_colour_masks(folders),
     )
-    records = [_with_time(record) for record in pair(folders)]
     palette = tuple(group[0] for group in CLASSES.values())
     return Split(LAYOUT.name, LAYOUT.task, records, reader, tuple(CLASSES), palette, names_are_assumed=True)
 

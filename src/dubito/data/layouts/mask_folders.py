@@ -48,9 +48,14 @@ def with_classes(records: list[Record], folders: Folders, options: Options) -> S
     return replace(split, read_target=reader)
 
 
-def _classes(folders: Folders, options: Options) -> list[Row]:
+def class_table(folders: Folders, options: Options) -> list[Row]:
     path = find_table((options.root, folders.targets.parent, folders.targets), _TABLES)
-    rows = read_table(path) if path else []
+    return read_table(path) if path else []
+
+
+def _classes(folders: Folders, options: Options) -> list[Row]:
+    """The class table, with the background if it leaves that out."""
+    rows = class_table(folders, options)
     if not rows or rows[0].id is not None or any(is_background(row.name) for row in rows) or is_void(rows[0].name):
         return rows
     colours = [row.colour for row in rows]

@@ -195,6 +195,7 @@ class Options:
     ignore_index: int | None
     depth_scale: float | None
     label_numbering: str | None = None
+    num_classes: int | None = None
 
 
 @dataclass(frozen=True)

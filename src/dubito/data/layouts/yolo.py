@@ -86,7 +86,12 @@ def _drawn(outline: np.ndarray, size: tuple[int, int]) -> Crop:
 
 
 def find(root: Path) -> dict[str | None, Place]:
-    description = find_description(root)
+    try:
+        description = find_description(root)
+    except DubitoError:
+        if root.is_file() or any(root.rglob("labels")):
+            raise
+        return {}  # it is some other data's file
     folders = find_folders(root if root.is_dir() else root.parent, ("labels",))
     beside = {name: Place((each,), description) for name, each in folders.items() if any(each.targets.rglob("*.txt"))}
     stated: dict[str | None, Place] = {}

@@ -62,7 +62,7 @@ def find_description(root: Path) -> Description | None:
 
 def _may_describe_data(file: Path) -> bool:
     content = file.read_bytes().replace(b"\0", b"")
-    return b"names" in content or (b"nc:" in content and b"train" in content)
+    return file.stem.lower() in _USUAL_NAMES or b"names" in content or b"kpt_shape" in content
 
 
 def _read(file: Path) -> Description | None:
@@ -72,7 +72,7 @@ def _read(file: Path) -> Description | None:
     try:
         # Everything stays text: a class may be called "no" or "007".
         content = yaml.load(text, yaml.BaseLoader)
-        if not isinstance(content, dict) or not (content.get("names") or content.get("nc")):
+        if not isinstance(content, dict) or not any(map(content.get, ("names", "nc", "kpt_shape", "val"))):
             return None
         return _described(file, content)
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
@@ -92,7 +92,7 @@ def _described(file: Path, content: dict[str, Any]) -> Description:
     # A path that leads nowhere is from the machine that the file was written on.
     stated = content.get("path", "").replace("\\", "/") or "."
     bases = tuple(filter(Path.is_dir, (file.parent / stated, file.parent / "datasets" / stated, file.parent)))
-    return Description(file, names or None, len(names) or int(content["nc"]), points * axes, bases, splits)
+    return Description(file, names or None, len(names) or int(content.get("nc") or 0) or None, points * axes, bases, splits)
 
 
 def _located(entry: str, bases: Sequence[Path]) -> Path | None:
