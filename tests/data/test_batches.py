@@ -73,3 +73,16 @@ def test_the_task_chooses_between_a_mask_and_depth():
     model = torch.nn.Conv2d(3, 1, 1, bias=False)
     assert dubito.evaluate(dubito.wrap(model, "regression", "none"), [batch])["rmse"] == pytest.approx(5)
     assert only(batch).for_task("segmentation").targets is MASKS
+
+
+def test_tensor_subclasses_become_plain():
+    class Tagged(torch.Tensor):
+        def new_empty(self, size):
+            raise NotImplementedError
+
+    images = torch.randn(12, 3, 8, 8)
+    plain = [{"image": images, "label": images[:, :1].gt(0).float()}]
+    tagged = [{name: each.as_subclass(Tagged) for name, each in plain[0].items()}]
+    assert type(only(tagged[0]).images) is type(only(tagged[0]).targets) is torch.Tensor
+    predictor = dubito.wrap(torch.nn.Conv2d(3, 2, 1), "segmentation", "none").fit(tagged, novelty=False)
+    assert dubito.evaluate(predictor, tagged)["nll"] == dubito.evaluate(predictor, plain)["nll"]

@@ -12,7 +12,8 @@ from PIL import Image
 
 from dubito.cli.labelled import held_back
 from dubito.core.errors import DubitoError
-from dubito.data.layouts import IGNORE, LAYOUTS, open_split
+from dubito.data.layouts import IGNORE, LAYOUTS, camvid, open_split
+from dubito.data.layouts.listing import OVERLAY_MARK
 
 PHOTO = np.full((1, 3, 3), 90, np.uint8)
 IDS = [[0, 2, 255]]
@@ -328,11 +329,22 @@ def test_maps_that_are_not_depth_keep_zeros_and_negatives(tmp_path, folder):
 
 
 def test_results_are_no_examples(tmp_path):
-    results = {"cat/a.overlay.jpg": PHOTO, "out/dog/a.overlay.jpg": PHOTO, "run/curves/loss.png": PHOTO}
-    marks = {"out/.dubito-settings.json": b"{}", "run/dubito.json": b"{}"}
-    split = open_split(build(tmp_path / "a", {"cat/a.png": PHOTO, "dog/a.png": PHOTO} | results | marks), None)
+    pictures = "cat/a.png dog/a.overlay.jpg out/dog/a.overlay.jpg run/curves/loss.png shift/fog.gif"
+    marks = dict.fromkeys(["out/.dubito-settings.json", "run/dubito.json", "shift/shift.csv"], b"")
+    build(tmp_path / "a", dict.fromkeys(pictures.split(), PHOTO) | marks)
+    Image.fromarray(PHOTO).save(tmp_path / "a/cat/copied.overlay.jpg", comment=OVERLAY_MARK)
+    split = open_split(tmp_path / "a", None)
     assert (split.class_names, len(split)) == (("cat", "dog"), 2)
-    assert len(open_split(build(mask_folders(tmp_path / "b", IDS), {"images/0.overlay.jpg": PHOTO}), None)) == 1
+    build(mask_folders(tmp_path / "b", IDS), {"images/0.overlay.jpg": PHOTO, ".dubito-settings.json": b""})
+    assert len(open_split(tmp_path / "b", None)) == 1
+
+
+def test_camvids_class_table_is_for_a_model_with_as_many_classes(tmp_path):
+    colours = sorted(colour for group in camvid.CLASSES.values() for colour in group)
+    table = "".join(f"c{number},{r},{g},{b}\n" for number, (r, g, b) in enumerate(colours))
+    build(tmp_path, {"val/a.png": PHOTO, "val_labels/a_L.png": [colours[:3]], "class_dict.csv": table.encode()})
+    assert targets(open_split(tmp_path, "val")) == [[[2, 4, 6]]]
+    assert targets(open_split(tmp_path, "val", num_classes=len(colours))) == [[[0, 1, 2]]]
 
 
 def test_a_class_may_be_capitalised_in_one_split(tmp_path):

@@ -74,3 +74,28 @@ def test_masks_that_mix_one_and_white():
     masks = drawn(2, 4, 8, 8)
     assert "none has both" in refusal(masks, masks * torch.tensor([1, 1, 1, 255])[:, None, None], 2)
     assert not refusal(masks, masks.index_fill(1, torch.tensor(0), 255), 2)
+
+
+class TwoBoxes(nn.Module):
+    def forward(self, images):
+        boxes, probs = torch.tensor([[0.0, 0, 8, 8], [8, 8, 16, 16]]), 0.9 * torch.eye(3)[1:]
+        return {"boxes": boxes.expand(len(images), 2, 4), "probs": probs.expand(len(images), 2, 3)}
+
+
+def test_objects_that_are_off_by_one(tmp_path):
+    predictor, boxes = dubito.wrap(TwoBoxes(), "detection", "none"), [[0, 0, 8, 8], [8, 8, 16, 16]]
+    batches = [(torch.zeros(10, 3, 16, 16), [{"boxes": boxes, "labels": [0, 1]}] * 10)]
+    reports = [
+        lambda batches, to=to: dubito.evaluate(predictor, batches, report=to) for to in (None, tmp_path / "r.html")
+    ]
+    for use in (predictor.calibrate, *reports):
+        with pytest.raises(dubito.DubitoError, match="add 1"):
+            use(batches)
+    batches = [(torch.zeros(10, 3, 16, 16), [{"boxes": boxes, "labels": [1, 1]}] * 10)]
+    assert dubito.evaluate(predictor, batches)["map"] > 0.4
+
+
+def test_labels_that_define_the_classes_are_taken_as_they_are():
+    labels = drawn(3, 60)
+    batch = dubito.Batch(coloured(labels, 3), (labels + 1) % 3, defines_classes=True)
+    assert dubito.evaluate(brightest_channel(3, "classification"), [batch])["accuracy"] == 0

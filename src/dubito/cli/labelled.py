@@ -1,5 +1,6 @@
 """Opening labelled data for a model, with every file checked before any long work."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,7 +23,7 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
     from dubito.core.modules import takes_volumes
     from dubito.data.class_matching import ModelClasses
     from dubito.data.layouts import open_split
-    from dubito.data.loader import checked_for
+    from dubito.data.relabelling import relabelled
     from dubito.predictor.inputs import read_for
     from dubito.tasks.classes import USUAL_VOID
 
@@ -30,7 +31,8 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
         raise DubitoError(f"{data} is not a folder; give the folder that holds the data set, or its YOLO data.yaml.")
     void = getattr(predictor.task, "ignore_index", USUAL_VOID)
     ignore_index = None if void == USUAL_VOID else void  # each layout knows when 255 is void
-    opened = open_split(
+    open_data = partial(
+        open_split,
         data,
         split,
         task=predictor.task.name,
@@ -39,20 +41,22 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
         pixel_range=predictor.preprocess.pixel_range,
         label_numbering=predictor.label_numbering,
     )
-
+    opened = open_data()
     if opened.records[0].pixels is None:
         read_for(predictor, opened.records[0].source)  # refuses what does not suit the model
 
     def for_model(split: "Split") -> "Split":
         return split if takes_volumes(predictor.model) else split.sliced()
 
-    if opened.task == "regression":
-        return for_model(checked_for(opened, None, None))
     outputs = predictor.plain()(predictor.prepare(for_model(opened.subset([0]))[0].image)).shape[1]
-    classes = vars(ModelClasses.of(predictor, outputs)).copy()
+    model = ModelClasses.of(predictor, outputs)
+    if opened.layout == "camvid" and outputs != len(opened.class_names or ()):
+        opened = open_data(num_classes=outputs)
     if opened.task == "segmentation" and ignore_index is not None:
-        _check_ignore_index(opened, ModelClasses(**classes), ignore_index)
-    return for_model(checked_for(opened, classes.pop("count"), classes.pop("names"), **classes))
+        _check_ignore_index(opened, model, ignore_index)
+    opened = relabelled(opened, model)
+    opened.check(None if opened.task == "regression" else outputs)
+    return for_model(opened)
 
 
 def _check_ignore_index(split: "Split", model: "ModelClasses", ignore_index: int) -> None:

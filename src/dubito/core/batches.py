@@ -30,6 +30,8 @@ class Batch:
         objects: For detection and instances, in place of ``targets``: the truth about each image.
         depth: What a regression takes in place of ``targets``, where a batch has both.
         label_names: What the files call each class, so that an error can say how to renumber them.
+        defines_classes: That the labels are right however the model answers, as in training. Otherwise labels are
+            refused if the model clearly numbers their classes in another way.
     """
 
     images: Tensor
@@ -40,8 +42,13 @@ class Batch:
     objects: Sequence[Objects] | None = None
     depth: Tensor | None = None
     label_names: Sequence[str] | None = field(default=None, repr=False)
+    defines_classes: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
+        for name in ("images", "targets", "depth"):
+            # A subclass, such as MONAI's, would carry its own rules into every later step.
+            if isinstance(given := getattr(self, name), Tensor) and type(given) is not Tensor:
+                object.__setattr__(self, name, given.as_subclass(Tensor))
         for name in ("clips", "times"):
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _for_each(name, given, len(self.images)))

@@ -48,6 +48,8 @@ class _Labels:
 
 
 def relabelled(split: Split, model: ModelClasses) -> Split:
+    if split.task in ("regression", "instances"):
+        return split
     labels, names = model_labels(split, model), names_to_match(split, model)
     lookup = _Labels(labels, names, model)
     if names or labels != list(range(model.count)) or split.task == "detection":

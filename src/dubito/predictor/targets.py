@@ -35,7 +35,7 @@ class BinaryMaskCheck:
 
     def see(self, batch: Batch, prediction: Prediction) -> None:
         """A prediction that holds one value everywhere, and so no opinion, serves to check the masks."""
-        if isinstance(prediction, ObjectPrediction) and batch.objects is not None:
+        if isinstance(prediction, ObjectPrediction) and batch.objects is not None and not batch.defines_classes:
             self._about = prediction.shape[1], "objects", batch.label_names
             for found, truth in beside_truth(prediction, batch):
                 self._add(object_votes(found, truth))
@@ -46,7 +46,7 @@ class BinaryMaskCheck:
             return  # checked_targets says what is wrong
         if prediction.map_size and prediction.shape[1] == 2:
             self._see_masks(targets, batch.clips or [None] * len(targets))
-        if any(prediction.probs.stride()):
+        if any(prediction.probs.stride()) and not batch.defines_classes:
             self._about = prediction.shape[1], "pixels" if prediction.map_size else "images", batch.label_names
             self._add(class_votes(prediction.probs, targets, self._temperature))
 

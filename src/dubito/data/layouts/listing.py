@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from dubito.core.errors import DubitoError
 from dubito.data.files import iter_images, subfolders
 
-OVERLAY, SETTINGS = ".overlay.jpg", ".dubito-settings.json"
+OVERLAY, SETTINGS, SHIFT_TABLE = ".overlay.jpg", ".dubito-settings.json", "shift.csv"
+OVERLAY_MARK = b"dubito predict"
 NIFTI_MAPS = ("prediction", "total", "epistemic", "risk", "novelty")
 _MAP_ENDINGS = tuple(f".{name}.nii.gz" for name in NIFTI_MAPS)
 _CURVES, _MARKS_OF_TRAINING = "curves", ("dubito.json", ".dubito-resume", ".dubito-lock")
@@ -25,14 +27,22 @@ def folders_in(folder: Path) -> dict[str, Path]:
 
 
 def _is_result(path: Path) -> bool:
-    if path.name.endswith(_MAP_ENDINGS):
-        return any((folder / SETTINGS).exists() for folder in path.absolute().parents)
-    return path.name.endswith(OVERLAY) or (path.parts[-2:-1] == (_CURVES,) and _was_written_to(path.parent))
+    if path.name.endswith((OVERLAY, *_MAP_ENDINGS)):
+        return any((folder / SETTINGS).exists() for folder in path.absolute().parents) or has_overlay_mark(path)
+    if path.name.endswith(".gif"):
+        return path.with_name(SHIFT_TABLE).exists()
+    return path.parts[-2:-1] == (_CURVES,) and _was_written_to(path.parent)
+
+
+def has_overlay_mark(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return OVERLAY_MARK in file.read(256)
+    return False
 
 
 def _was_written_to(folder: Path) -> bool:
     base = folder.parent if folder.name == _CURVES else folder
-    return any((base / mark).exists() for mark in (SETTINGS, *_MARKS_OF_TRAINING))
+    return any((base / mark).exists() for mark in (SETTINGS, SHIFT_TABLE, *_MARKS_OF_TRAINING))
 
 
 def read_text(path: Path) -> str:

@@ -92,7 +92,9 @@ def _described(file: Path, content: dict[str, Any]) -> Description:
     # A path that leads nowhere is from the machine that the file was written on.
     stated = content.get("path", "").replace("\\", "/") or "."
     bases = tuple(filter(Path.is_dir, (file.parent / stated, file.parent / "datasets" / stated, file.parent)))
-    return Description(file, names or None, len(names) or int(content.get("nc") or 0) or None, points * axes, bases, splits)
+    return Description(
+        file, names or None, len(names) or int(content.get("nc") or 0) or None, points * axes, bases, splits
+    )
 
 
 def _located(entry: str, bases: Sequence[Path]) -> Path | None:
