@@ -41,6 +41,17 @@ def test_they_may_make_a_model_less_sure_but_never_surer():
     assert predictor.calibration.scale == [1] and predictor.calibration.interval_stds is None
 
 
+def test_a_promise_is_withdrawn_once_its_images_prove_to_be_the_training_images():
+    predictor = dubito.wrap(oracle(), "classification", "none").calibrate(TRAIN)
+    assert predictor.variant().fit(FRESH).calibration.coverage and predictor.fit(TRAIN).calibration.coverage is None
+
+
+def test_the_training_images_are_known_after_loading(tmp_path):
+    fitted().save(tmp_path)
+    with pytest.raises(DubitoError, match="200 of the 200"):
+        dubito.load(tmp_path, model=oracle()).calibrate(TRAIN, coverage=0.9)
+
+
 def test_a_few_stray_copies_are_left_out():
     predictor, clean = fitted().calibrate(FRESH + joined(TRAIN, [3, 7])), fitted().calibrate(FRESH)
     assert predictor.calibration.set_limit == clean.calibration.set_limit and "left them out" in predictor.notes[-1]

@@ -31,6 +31,9 @@ def test_several_models_are_an_ensemble_which_can_teach_from_bare_images(run, da
     run("fit --model a --method distill --teacher both --option steps=5 --images data/train/images --out student")
     run("predict data/val/images --model student --out results")
     assert np.load("results/0.npz")["epistemic"].max() > 0
+    run("fit --model student --data data --out calibrated")
+    taught, kept = (dubito.load(name).posterior.learned.tensors[0] for name in ("student", "calibrated"))
+    assert kept.equal(taught)
 
 
 def test_mistakes_are_named(run, data):

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torchvision.tv_tensors import BoundingBoxes
 
 import dubito
+from dubito.calibration import ObjectCalibration
 from dubito.core.objects import Objects
 from dubito.models.embeddings import embedding_loss
 from dubito.objects import instance_map, likely_mistakes, mask_entropy
@@ -99,6 +100,7 @@ def test_clean_embeddings_are_clustered_into_their_instances(seed):
     [
         (Fixed(boxes=[10, 10, 30, 20], probs=[4.2, -1]), "probabilities from 0 to 1"),
         (Fixed(True, boxes=[10, 10, 30, 20], scores=87.0, labels=0), "probabilities from 0 to 1"),
+        (Fixed(boxes=[0.2, 0.2, 0.6, 0.5], probs=[0.9]), "first pixel"),
         (Fixed(boxes=[30, 20, 10, 10], probs=[0.9]), "x1, y1, x2, y2"),
         (Fixed(pred_boxes=[20, 20, 10, 10], logits=[5, 0]), "shares of the image"),
         (Fixed(pred_boxes=[0.5, 0.5, 0.2, 0.2], logits=[5]), "sigmoid_logits"),
@@ -109,6 +111,16 @@ def test_detections_in_another_form_are_refused(model, message):
     task = "instances" if "masks" in model.parts else "detection"
     with pytest.raises(dubito.DubitoError, match=message):
         dubito.wrap(model, task, "none", classes=1)(torch.zeros(1, 3, 40, 50))
+
+
+def test_a_box_has_a_usual_spread_until_it_is_calibrated():
+    predictor = dubito.wrap(Fixed(boxes=[10, 10, 30, 20], probs=[0.9]), "detection", "none")
+    images = torch.zeros(1, 3, 40, 50)
+    assert predictor(images).box_std[0].tolist() == pytest.approx([2, 1, 2, 1])
+    saved = ObjectCalibration([0, 1], [0, 1, 0, 0], box_scale=9, box_noise=0.05**2)
+    assert predictor.variant(calibration=saved)(images).box_std[0].tolist() == pytest.approx([1, 0.5, 1, 0.5])
+    predictor.calibrate([(images, [{"boxes": [[10.4, 10.2, 30.4, 20.2]], "labels": [0]}])])
+    assert predictor(images).box_std[0].tolist() == pytest.approx([0.4, 0.2, 0.4, 0.2], rel=1e-3)
 
 
 def test_true_boxes_are_read_in_the_form_that_they_name():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -29,6 +29,7 @@ class ClassCalibration:
     mask_limits: Sequence[float | None] = ()
     risk: RiskModel | None = None
     on_training_images: bool = False
+    learned_on: Tensor | None = field(default=None, repr=False, compare=False)  # the images' fingerprints
 
     def before(self, decoded: Maps) -> Maps:
         return replace(decoded, values=decoded.values.to(decoded.dtype) / self.temperature)

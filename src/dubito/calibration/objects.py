@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -38,6 +38,7 @@ class ObjectCalibration:
     box_noise: float
     coverage: float | None = None
     interval_stds: float | None = None
+    learned_on: Tensor | None = field(default=None, repr=False, compare=False)  # the images' fingerprints
 
     def before(self, decoded: Maps) -> Maps:
         return decoded

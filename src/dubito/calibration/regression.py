@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
@@ -28,6 +28,7 @@ class RegressionCalibration:
     interval_stds: float | None = None
     noise_shape: str = "gaussian"
     on_training_images: bool = False
+    learned_on: Tensor | None = field(default=None, repr=False, compare=False)  # the images' fingerprints
 
     def before(self, decoded: Maps) -> Maps:
         return decoded
@@ -47,7 +48,7 @@ class RegressionCalibration:
     def for_training_images(self) -> "RegressionCalibration":
         """Errors are too small on those, so they may widen the model's own variance, but never narrow it."""
         scale = [each if noise else max(each, 1.0) for each, noise in zip(self.scale, self.noise, strict=True)]
-        return replace(self, scale=scale, on_training_images=True)
+        return RegressionCalibration(scale, self.noise, noise_shape=self.noise_shape, on_training_images=True)
 
     def nll(self, draws: Maps, targets: Tensor) -> float:
         """For (S, 1, K, N) draws and (1, C, N) targets. A model that predicts no noise has it fitted first."""

@@ -29,16 +29,11 @@ _DECAY = 2.5e-3  # chosen on a drive that neither the model nor the risk had see
 
 @dataclass(frozen=True)
 class RiskModel:
-    """It uses the novelty and the clues only if ``fit`` had provided them when it was learned.
-
-    Attributes:
-        learned_on: Fingerprints of the images that it learned from, on which it would look better than it is.
-    """
+    """It uses the novelty and the clues only if ``fit`` had provided them when it was learned."""
 
     network: SmallNetwork
     uses_novelty: bool
     uses_clues: bool
-    learned_on: Tensor | None = None
 
     def __call__(self, prediction: ClassPrediction) -> Tensor:
         signals = _signals(prediction, self.uses_novelty, self.uses_clues)

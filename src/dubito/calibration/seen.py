@@ -33,6 +33,19 @@ def count_known(images: Tensor, *records: Tensor | None) -> list[int]:
     return [int((each.searchsorted(found, "right") > each.searchsorted(found)).sum()) for each in known]
 
 
+def mostly_known(images: Tensor | None, record: Tensor) -> bool:
+    """Whether over half of these fingerprints are in ``record``, or the other way round."""
+    return images is not None and 2 * int(torch.isin(images.cpu(), record).sum()) > min(len(images), len(record))
+
+
+def joined(records: Iterable[Tensor | None]) -> Tensor | None:
+    """One sorted record. An image is there as often as in the first record that has it."""
+    found = None
+    for record in (each.cpu() for each in records if each is not None):
+        found = record if found is None else torch.cat([found, record[~torch.isin(record, found)]])
+    return None if found is None else found.sort().values
+
+
 def is_training_set(shared: float, count: int, trained: int) -> bool:
     """Whether a set of ``count`` images has so many of the ``trained`` ones that the rest are in doubt too."""
     return shared > _STRAY_COPIES * count or shared > trained / 2
@@ -58,8 +71,9 @@ class RecordedBatches:
         found = np.concatenate(max(self._passes, key=len))
         if isinstance(self._loader, DataLoader):
             _GIVEN[self._loader] = found
-        others = [] if earlier is None else [np.setdiff1d(earlier.cpu().numpy(), found)]
-        return torch.from_numpy(np.sort(np.concatenate([found, *others])))
+        record = joined([torch.from_numpy(found), earlier])
+        assert record is not None
+        return record
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,8 @@ def fit(
     check_coverage(coverage)
     check_false_alarm_rate(false_alarm_rate)
     more = dict(map(_option, option or ()))
+    if data and not images:  # everything is learned anew, so nothing that was saved need still hold
+        more["fitted"] = False
     check_writable(out, "folder")
     with locked(out):
         refuse_existing(out / MANIFEST, overwrite)
@@ -79,7 +81,6 @@ def fit(
 
 def _learn(predictor: "Predictor", data: "FitData", coverage: float | None, false_alarm_rate: float, seed: int) -> None:
     from dubito.data.loader import SplitLoader
-    from dubito.predictor.fitting import calibrate
 
     train, val, prepare = data.train, data.val, predictor.prepare
     if val and val.task == "classification":
@@ -96,7 +97,7 @@ def _learn(predictor: "Predictor", data: "FitData", coverage: float | None, fals
         )
     if val:
         with progress_bar("Calibrating") as advance:
-            calibrate(predictor, SplitLoader(val, prepare, advance), coverage, is_held_out=not data.doubt)
+            predictor.calibrate(SplitLoader(val, prepare, advance), coverage=coverage, held_out=not data.doubt)
         learned = predictor.calibration
         if learned and not learned.coverage and not getattr(learned, "on_training_images", False):
             print("There are no conformal sets: they need at least 9 independent images or clips.")
@@ -107,7 +108,10 @@ def _student(options: ModelOptions, names: list[str], teacher: str | None, more:
     if options.method != "distill":
         if teacher:
             raise DubitoError("--teacher is for distilling; add --method distill.")
-        return options.load(name, **more)
+        loaded = options.load(name, **more)
+        # A saved student has lost its teacher, so it cannot be learned anew.
+        is_lost = loaded.posterior.name == "distill" and not loaded.is_ready and "fitted" in more
+        return options.load(name, **more | {"fitted": True}) if is_lost else loaded
     own = replace(options, method=None, where=None)
     teaching = ModelOptions(device=options.device).load(teacher) if teacher else own.load(name)
     student = replace(options, samples=None, rate=None).load(names[0], teacher=teaching, **more)

@@ -77,7 +77,8 @@ def choose_data(
     if doubt:
         return FitData((), val, val.subset(held_back(val, 5)[1]), doubt, advice)
     print("There is one set of held-out images, so half of it is kept back to calibrate on.")
-    return FitData((), *map(val.subset, held_back(val, 2)))
+    kept, back = held_back(val, 2)
+    return FitData((), val.subset(kept), val.subset(back))
 
 
 def _doubt_by_name(predictor: Predictor, data: Path, name: str | None, is_named: bool) -> str:

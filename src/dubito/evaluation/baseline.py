@@ -62,7 +62,7 @@ def value_baseline(sample: PixelSample, shape: NoiseShape) -> Baseline:
     is_known, jackknife = np.isfinite(truth), Jackknife(units)
     units = np.broadcast_to(units[:, None], truth.shape)[is_known]
     fits = [
-        fit_variance(*(torch.from_numpy(each[kept]) for each in (errors, spreads)), True, shape)
+        fit_variance(torch.from_numpy(errors[kept]), torch.from_numpy(spreads[kept]), True, shape)
         for errors, spreads, kept in zip(np.square(plain_mean - truth).T, plain_variance.T, is_known.T, strict=True)
     ]
     scale, noise = np.array(fits).T

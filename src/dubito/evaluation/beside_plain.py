@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic
 
+from dubito.calibration.classes import ClassCalibration
 from dubito.calibration.seen import count_known
 from dubito.core.batches import Batch
 from dubito.evaluation.findings import Findings, Metrics
@@ -84,10 +85,9 @@ class BesidePlain(Generic[Metrics]):
         )
 
     def _count_known(self, batch: Batch) -> None:
-        risk = getattr(self.predictor.calibration, "risk", None)
-        trained, for_risk = count_known(
-            batch.images, getattr(self.predictor, "trained_on", None), risk and risk.learned_on
-        )
+        calibration = self.predictor.calibration
+        of_risk = calibration.learned_on if isinstance(calibration, ClassCalibration) else None
+        trained, for_risk = count_known(batch.images, self.predictor.trained_on, of_risk)
         self.found.trained_on += trained
         self.found.risk_learned_on += for_risk
 
@@ -100,7 +100,7 @@ class BesidePlain(Generic[Metrics]):
         options = saved["task"]["options"] | saved["method"]["options"]
         for unused in ("category_ids", *(() if options.get("outputs") == "embeddings" else ("bandwidth",))):
             options.pop(unused, None)
-        run = {"samples": self.predictor.samples, "seed": self.seed}
+        run: dict[str, object] = {"samples": self.predictor.samples, "seed": self.seed}
         run |= {name: saved.get(name) for name in ("precision", "tile", "label_numbering")}
         return _given(names | options | run | saved["preprocess"])
 

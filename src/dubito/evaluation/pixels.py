@@ -27,7 +27,7 @@ def units_of(batch: Batch, first_number: int) -> list[int]:
     """For each image, a number that it shares with those that it is not independent of, in any process."""
     units = []
     for index in range(len(batch.images)):
-        clip, time = (each[index] if each else None for each in (batch.clips, batch.times))
+        clip, time = batch.clips[index] if batch.clips else None, batch.times[index] if batch.times else None
         digest = hashlib.sha256(repr((clip, None if time is None else int(time // _STRETCH_SECONDS))).encode())
         units.append(first_number + index if clip is None else -1 - int.from_bytes(digest.digest()[:7]))
     return units

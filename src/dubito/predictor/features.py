@@ -36,8 +36,7 @@ def feature_stream(
             for number, tile in enumerate(tiles):
                 part = tile if len(by_seed) == 1 else tile.subset(indices)
                 prediction, capture = _captured(predictor, part.images, taps, seed)
-                if part.targets is not None or part.objects:
-                    check.see(part, prediction)
+                check.see(part, prediction)
                 if opinions and isinstance(prediction, ClassPrediction) and prediction.map_size:
                     known = part.targets is not None
                     labels = targets_at_working_size(predictor.task, part, prediction) if known else prediction.labels

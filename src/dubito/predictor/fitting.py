@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from dubito.calibration import Calibration, ClassCalibration, blank_calibration
+from dubito.calibration import Calibration, ObjectCalibration, blank_calibration
 from dubito.calibration.conformal import check_coverage, check_units, units_needed
 from dubito.calibration.novelty import check_false_alarm_rate, fit_novelty, novelty_sample
 from dubito.calibration.objects import AS_MEASURED, fit_objects
 from dubito.calibration.opinion import OpinionSamples
-from dubito.calibration.seen import RecordedBatches, screened
+from dubito.calibration.seen import RecordedBatches, mostly_known, screened
 from dubito.core.batches import Batch, batches_of, opening_of, repeatable
 from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction
@@ -53,7 +53,7 @@ def fit(
     first = opening_of(rest := iter(recorded), QUICK_VALUES)
     opening = opening_of(iter(TiledBatches(first, predictor.tiles_for)), QUICK_VALUES)
     taps = [] if false_alarm_rate is None else feature_taps(predictor, opening[0].images[:2])
-    if learns and opening[0].targets is not None:
+    if opening[0].targets is not None and predictor.task.has_likelihood:
         _check_labels(predictor.plain(), opening)
     posterior, notes = predictor.posterior, []
     if predictor.task.has_likelihood:
@@ -71,11 +71,15 @@ def fit(
         notes += _learn_novelty(
             fitted, taps, recorded if learns else chain(first, rest), recorded, val, false_alarm_rate
         )
-    vars(predictor).update(vars(fitted), notes=notes, trained_on=recorded.record(_known(predictor)))
+    if fitted.calibration and mostly_known(fitted.calibration.learned_on, recorded.record(None)):
+        fitted.calibration = _without_promises(fitted.calibration)
+        notes.append("The earlier calibration was on these training images; calibrate again, on held-out ones.")
+    vars(predictor).update(vars(fitted), notes=notes, trained_on=recorded.record(predictor.trained_on))
 
 
-def _known(predictor: "Predictor") -> Tensor | None:
-    return getattr(predictor, "trained_on", None)
+def _without_promises(calibration: Calibration) -> Calibration | None:
+    """What training images can still show. For a detector that is nothing: its calibrated score is itself a risk."""
+    return None if isinstance(calibration, ObjectCalibration) else calibration.for_training_images()
 
 
 def _check_labels(plain: "Predictor", batches: Iterable[Batch]) -> None:
@@ -98,7 +102,7 @@ def _learn_novelty(
     bare, opinions, notes = predictor.unfitted(), OpinionSamples(taps), []
     sample, held_out = novelty_sample(taps, feature_stream(bare, train, taps, opinions)), None
     if val is not None:
-        val = screened(val, recorded.record(_known(predictor)))
+        val = screened(val, recorded.record(predictor.trained_on))
         if not val.is_held_out:
             notes.append(f"{val.overlap()}, so val cannot set the novelty threshold.")
         # Frames of a few clips are too alike to set a threshold for other clips.
@@ -130,9 +134,11 @@ def _fitted_posterior(predictor: "Predictor", problem: FitProblem, has_labels: b
 def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None, is_held_out: bool = True) -> None:
     """Unless ``val`` is held out, as far as the caller and the predictor know, it gives no coverage and no risk."""
     check_coverage(coverage)
+    if coverage is not None and not is_held_out:
+        raise DubitoError("A coverage needs held-out images; leave it out, or calibrate on such images.")
     val, notes = repeatable(val), []
-    if is_held_out and (known := _known(predictor)) is not None:
-        val = screened(val, known)
+    if is_held_out and predictor.trained_on is not None:
+        val = screened(val, predictor.trained_on)
         is_held_out = val.is_held_out
         if not is_held_out:
             problem = f"{val.overlap()}, so they can give no coverage and no risk; calibrate on held-out images."
@@ -143,8 +149,8 @@ def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None
             notes.append(f"{val.overlap()}; calibrate left them out.")
     tiled = TiledBatches(recorded := RecordedBatches(val), predictor.tiles_for)
     calibration = _calibration(predictor, tiled, coverage) if is_held_out else _widening(predictor, tiled)
-    if isinstance(calibration, ClassCalibration) and calibration.risk:
-        calibration = replace(calibration, risk=replace(calibration.risk, learned_on=recorded.record(None)))
+    if calibration and is_held_out:
+        calibration = replace(calibration, learned_on=recorded.record(None))
     predictor.calibration, predictor.notes = calibration, [*predictor.notes, *notes]
 
 
@@ -162,12 +168,10 @@ def _calibration(predictor: "Predictor", val: Iterable[Batch], coverage: float |
 
 
 def _widening(predictor: "Predictor", seen: Iterable[Batch]) -> Calibration | None:
-    """What training images can still show. For a detector that is nothing: its calibrated score is itself a risk."""
     if isinstance(predictor.task, ObjectTask):
         return None
     _check_labels(predictor.plain(), seen)
-    spread = blank_calibration(predictor.task).with_spread(*sampled_draws(predictor, seen))
-    return spread.for_training_images()
+    return _without_promises(blank_calibration(predictor.task).with_spread(*sampled_draws(predictor, seen)))
 
 
 def feature_taps(predictor: "Predictor", images: Tensor) -> list[Tap]:
@@ -193,7 +197,7 @@ def _matched(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tuple
 
 
 def _labelled(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tuple[Prediction, Batch]]:
-    check = BinaryMaskCheck()
+    check = BinaryMaskCheck(getattr(predictor.calibration, "temperature", 1.0))
     for batch in batches:
         prediction = predictor(batch.images)
         check.see(batch, prediction)
