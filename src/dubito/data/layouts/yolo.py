@@ -11,7 +11,7 @@ from dubito.core.crops import Crop
 from dubito.core.errors import DubitoError
 from dubito.core.opencv import cv2
 from dubito.data.layouts.class_tables import find_table, read_table
-from dubito.data.layouts.listing import images_in, read_text
+from dubito.data.layouts.listing import images_in, read_lines, read_text
 from dubito.data.layouts.pairing import Folders, find_folders
 from dubito.data.layouts.split import Layout, Options, Record, Split
 from dubito.data.layouts.yolo_yaml import Description, find_description
@@ -154,7 +154,12 @@ def _has_labels(place: Place) -> bool:
 
 def _listed_names(root: Path, label: Path) -> tuple[str, ...] | None:
     file = find_table((root, *(folder for folder in label.parents if root in folder.parents)), _NAME_LISTS)
-    return tuple(row.name for row in read_table(file)) or None if file else None
+    if file is None:
+        return None
+    rows = read_table(file)
+    # YOLO counts the lines, so any other number is part of a name.
+    are_names = all(row.id in (None, label) for label, row in enumerate(rows))
+    return tuple([row.name for row in rows] if are_names else read_lines(file)) or None
 
 
 LAYOUT: Layout[Place] = Layout("yolo", "detection", "images/ beside labels/ of text files", find, load)
