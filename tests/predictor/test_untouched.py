@@ -225,3 +225,11 @@ def test_seeded_dropout_gives_right_gradients_under_checkpointing():
 def test_a_predictor_that_has_been_used_can_be_pickled(quick_fits):
     predictor, images = small_tasks.fitted("classification", "laplace"), small_tasks.world("classification").val[0][0]
     assert predictor(images).probs.equal(pickle.loads(pickle.dumps(predictor))(images).probs)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_in_training_mode_is_left_in_it():
+    model, images = torch.jit.script(nn.Sequential(nn.Conv2d(3, 1, 1), nn.BatchNorm2d(1), nn.Sigmoid())), nets.images()
+    out = dubito.wrap(model, "segmentation", "none")(images)
+    assert model.training and not model.state_dict()["1.running_mean"].any()
+    assert_close(out.probs[:, 1:], model.eval()(images))

@@ -87,9 +87,12 @@ def submodule(model: nn.Module, name: str) -> nn.Module:
 def matching(model: nn.Module, patterns: str | Sequence[str], keywords: str = "") -> dict[str, nn.Module]:
     """The modules with these names or patterns. ``keywords`` lists what else the user could have given."""
     patterns, chosen = [patterns] if isinstance(patterns, str) else patterns, {}
-    modules = dict(model.named_modules()) if patterns else {}
     for pattern in patterns:
-        names = [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, str(pattern))]
+        with suppress(AttributeError):
+            chosen[pattern] = model.get_submodule(pattern)
+            continue
+        modules = dict(model.named_modules())
+        names = [name for name in modules if fnmatchcase(name, str(pattern))]
         if not names:
             raise DubitoError(
                 f"{pattern!r} names no module; use {keywords}a name from model.named_modules(), "

@@ -9,31 +9,33 @@ from collections import OrderedDict, defaultdict, deque
 from enum import Enum
 from functools import cache, partial
 from types import CellType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
+Weights = Literal["shared", "detached", "copied"]
 
 _PLAIN = {NoneType, bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device}
-_CALLABLES = (FunctionType, MethodType, partial, weakref.ref)
+_CALLABLES = {FunctionType, MethodType, partial, weakref.ref}
 _CONTAINERS = (list, dict, OrderedDict, defaultdict, deque, set)
 _EVERY_MODULE_HAS = frozenset(vars(nn.Module()))
-_HOOKS = [name for name in _EVERY_MODULE_HAS if name.startswith("_forward_")]
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_HOOK_OPTIONS = [name for name in _EVERY_MODULE_HAS if name.startswith("_forward_") and name not in _HOOKS]
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 # A helper object may hold a cache, and so may its own helpers. Beyond those lie such things as a trainer's data set.
 _OBJECT_DEPTH = 2
 
 
-def shadow_of(model: Model, copy_weights: bool = False) -> Model:
-    """In evaluation mode, with no compiled or parallel parts. No gradient reaches ``model`` through it.
+def shadow_of(model: Model, weights: Weights = "shared") -> Model:
+    """In evaluation mode, with no compiled or parallel parts. It is made for every pass, so it must be cheap.
 
     Args:
-        copy_weights: For a model that writes to its own weights as it runs.
+        weights: ``"detached"`` lets no gradient reach the model, and ``"copied"`` is for one that writes to them.
     """
-    copier = _Copier(copy_weights)
+    copier = _Copier(weights)
     shadow = copier.module(model)
     copier.rebind()
     return shadow
@@ -42,33 +44,38 @@ def shadow_of(model: Model, copy_weights: bool = False) -> Model:
 class _Copier:
     """First it copies what the modules hold. Then it points their hooks and functions at those copies."""
 
-    def __init__(self, copy_weights: bool) -> None:
-        self._copy_weights = copy_weights
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
         self._copies: dict[int, Any] = {}
         self._alive: list[object] = []  # so that no id is used twice
         self._to_rebind: list[tuple[Any, Any]] = []
+        # They go by the hooks' ids, which are unique, so one set serves the whole tree.
+        self._hook_options: dict[str, Any] = {name: OrderedDict() for name in _HOOK_OPTIONS}
 
     def module(self, module: Any) -> Any:
         if id(module) in self._copies:
             return self._copies[id(module)]
-        if isinstance(module, torch.jit.ScriptModule):
-            return self._noted(module, torch.jit._recursive.wrap_cpp_module(_script_copy(module._c)))
         kind: type = type(module)
-        shadow = self._noted(module, object.__new__(_without_finaliser(kind)))
-        (state := vars(shadow)).update(vars(module))
+        shadow_kind, only_reads_buffers, inner = _handling(kind)
+        if shadow_kind is None:
+            return self._noted(module, torch.jit._recursive.wrap_cpp_module(_script_copy(module._c)))
+        shadow = self._noted(module, object.__new__(shadow_kind))
+        state = vars(module).copy()
+        object.__setattr__(shadow, "__dict__", state)
         state.pop("_compiled_call_impl", None)
-        for name in _HOOKS:
-            state[name] = self._hooks(state[name]) if state.get(name) else OrderedDict()
-        state["_parameters"] = {name: self._weight(each) for name, each in state["_parameters"].items()}
-        # Batch norm holds most of the buffers, and only reads them in evaluation mode.
-        buffer = self._shared if type(module).forward is _BatchNorm.forward else self._value
-        state["_buffers"] = {name: buffer(each) for name, each in state["_buffers"].copy().items()}
-        state["_modules"] = {name: self._value(each) for name, each in state["_modules"].items()}
-        state["_non_persistent_buffers_set"] = set(state["_non_persistent_buffers_set"])
+        self._own_hooks(state)
+        for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+            state[name] = state[name].copy()
+        if self._weights != "shared":
+            self._fill(state["_parameters"], state["_parameters"], 0)
+        if state["_buffers"] and not only_reads_buffers:
+            self._fill(state["_buffers"], state["_buffers"], 0)
+        for name, child in state["_modules"].items():
+            state["_modules"][name] = child if child is None else self.module(child)
         self._fill(state, state.keys() - _EVERY_MODULE_HAS, 0)
         state["training"] = False
-        if (inner := state["_modules"].get("module" if isinstance(module, _PARALLEL) else "_orig_mod")) is not None:
-            state["forward"] = inner.__call__
+        if inner:
+            state["forward"] = state["_modules"][inner].__call__
         return shadow
 
     def rebind(self) -> None:
@@ -80,36 +87,41 @@ class _Copier:
         self._alive.append(original)
         return copied
 
-    def _hooks(self, hooks: "OrderedDict[int, Any]") -> "OrderedDict[int, Any]":
-        own = self._noted(hooks, hooks.copy())
-        self._to_rebind += [(own, key) for key in own]
-        return own
+    def _own_hooks(self, state: dict[str, Any]) -> None:
+        for name in _HOOKS:
+            if not (hooks := state[name]):
+                state[name] = OrderedDict()
+                continue
+            state[name] = own = self._noted(hooks, hooks.copy())
+            self._to_rebind += [(own, key) for key in own]
+            for option, by_hook in self._hook_options.items():
+                by_hook.update(state.get(option, ()))
+        state.update(self._hook_options)
 
-    def _shared(self, value: object) -> Any:
-        return self._copies.setdefault(id(value), value)
-
-    def _weight(self, weight: Any) -> Any:
-        if weight is None or id(weight) in self._copies:
-            return self._copies.get(id(weight))
+    def _weight(self, weight: nn.Parameter) -> nn.Parameter:
+        if self._weights == "shared":
+            return weight
         if type(weight) is not nn.Parameter:
-            return self._noted(weight, copy.deepcopy(weight) if self._copy_weights else weight)
-        alias = Tensor._make_subclass(nn.Parameter, weight.detach().clone() if self._copy_weights else weight, False)
-        vars(alias).update(vars(weight))
-        return self._noted(weight, alias)
+            return self._noted(weight, copy.deepcopy(weight) if self._weights == "copied" else weight)
+        own = Tensor._make_subclass(
+            nn.Parameter, weight.detach().clone() if self._weights == "copied" else weight, False
+        )
+        vars(own).update(vars(weight))
+        return self._noted(weight, own)
 
     def _fill(self, holder: Any, keys: Any, depth: int) -> None:
         """Puts copies in place of what ``holder`` has under these keys."""
         for key in keys:
-            if type(value := holder[key]) in _PLAIN:
+            if (kind := type(value := holder[key])) in _PLAIN or (
+                kind is tuple and _PLAIN.issuperset(map(type, value))
+            ):
                 continue
             holder[key] = self._value(value, depth)
-            if isinstance(value, _CALLABLES) or (type(value) is tuple and any(map(callable, value))):
+            if kind in _CALLABLES or (kind is tuple and any(map(callable, value))):
                 self._to_rebind.append((holder, key))
 
     def _value(self, value: Any, depth: int = 0) -> Any:
         kind: type = type(value)
-        if kind in _PLAIN or (kind is tuple and _PLAIN.issuperset(map(type, value))):
-            return value
         if id(value) in self._copies:
             return self._copies[id(value)]
         if isinstance(value, nn.Module):
@@ -210,9 +222,15 @@ def _is_plain_class(kind: type) -> bool:
 
 
 @cache
-def _without_finaliser(kind: type) -> type:
-    """The model's own would free what the two share."""
-    return type(kind.__name__, (kind,), {"__del__": lambda self: None}) if hasattr(kind, "__del__") else kind
+def _handling(kind: type) -> tuple[type | None, bool, str | None]:
+    """The class of the shadow, whether it only reads its buffers, and the child that it is a mere wrapper of."""
+    if issubclass(kind, torch.jit.ScriptModule):
+        return None, False, None
+    # The model's own finaliser would free what the two share.
+    own = type(kind.__name__, (kind,), {"__del__": lambda self: None}) if hasattr(kind, "__del__") else kind
+    inner = "module" if issubclass(kind, _PARALLEL) else "_orig_mod" if kind.__name__ == "OptimizedModule" else None
+    # Batch norm holds most of the buffers of most models. A subclass from elsewhere may adapt them as it runs.
+    return own, issubclass(kind, _BatchNorm) and kind.__module__.startswith(("torch.", "timm.")), inner
 
 
 def _script_copy(module: Any) -> Any:

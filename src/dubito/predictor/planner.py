@@ -58,7 +58,7 @@ class Planner:
             forward,
             task=self.task(forward.task),
             margins=self._margins.get(size),
-            copies_weights=traits.writes_weights,
+            weights="copied" if traits.writes_weights else "shared",
             one_by_one=traits.draws_numbers,
         )
 
@@ -98,7 +98,7 @@ def on_one_image(work: Callable[[Forward], Result], forward: Forward) -> Result:
 
 def _inspected(forward: Forward, kinds: tuple[type, ...]) -> tuple[_Traits, Margins | None]:
     members = list(forward.model) if isinstance(forward.model, ModelList) else [forward.model]
-    plain, seen = replace(forward, posterior=PointEstimate(), captures=()), [Inspection() for _ in members]
+    plain, seen = replace(forward, posterior=PointEstimate(), weights="detached"), [Inspection() for _ in members]
     shapes = [replace(plain, model=member)(0, each).shape for member, each in zip(members, seen, strict=True)]
     if len({each.gives_probs for each in seen}) > 1 and forward.task.after_activation() != forward.task:
         raise DubitoError(
@@ -106,7 +106,11 @@ def _inspected(forward: Forward, kinds: tuple[type, ...]) -> tuple[_Traits, Marg
         )
     writes_weights, margins = any(each.writes_weights for each in seen), None
     if forward.task.is_dense(shapes[0], forward.images.shape):
-        margins = _margins(replace(plain, copies_weights=writes_weights), shapes[0][2:], seen[0].has_unpadded_layers)
+        margins = _margins(
+            replace(plain, weights="copied" if writes_weights else "detached"),
+            shapes[0][2:],
+            seen[0].has_unpadded_layers,
+        )
     draws_numbers = any(each.draws_numbers for each in seen)
     return _Traits(kinds, seen[0].gives_probs, writes_weights, draws_numbers, bool(margins)), margins
 

@@ -13,7 +13,7 @@ from dubito.core.errors import DubitoError, ModelError, first_line
 from dubito.core.memory import naming_lack_of_memory
 from dubito.core.protocols import Noise, Posterior, Sampling, Task
 from dubito.core.seeds import run_seeded, seeded_operations
-from dubito.core.shadow import shadow_of
+from dubito.core.shadow import Weights, shadow_of
 from dubito.runners.margins import Margins
 from dubito.runners.taps import Capture
 
@@ -71,7 +71,7 @@ class Forward:
     Attributes:
         captures: They read features in draw 0.
         margins: What the model's map lacks around its input.
-        copies_weights: For a model that writes to its weights.
+        weights: How the shadow gets the model's. They can be shared once it is known not to write to them.
         one_by_one: Run each image alone, where the noise would otherwise depend on its place in the batch.
     """
 
@@ -85,7 +85,7 @@ class Forward:
     captures: Sequence[Capture] = ()
     turn: Turn | None = None
     margins: Margins | None = None
-    copies_weights: bool = False
+    weights: Weights = "copied"
     one_by_one: bool = False
 
     def __call__(self, draw: int, observer: Observer | None = None) -> Tensor:
@@ -100,7 +100,7 @@ class Forward:
             watcher.saw_noise(noise, value)
             return value
 
-        models = [shadow_of(self.model, self.copies_weights) for _ in range(len(self.images) if self.one_by_one else 1)]
+        models = [shadow_of(self.model, self.weights) for _ in range(len(self.images) if self.one_by_one else 1)]
         captures, outputs, used_generator = self.captures if draw == 0 else (), [], False
         with torch.inference_mode(), self.precision():
             images = self.images.clone()  # some models normalise their input in place
@@ -127,7 +127,8 @@ class Forward:
 
     def differentiable(self, value_of: Callable[[Noise], Tensor]) -> Tensor:
         """The output with these values in place of the noise. Gradients flow to them, never to the model."""
-        return self._selected(shadow_of(self.model, self.copies_weights), self.images.clone(), value_of)
+        model = shadow_of(self.model, "detached" if self.weights == "shared" else self.weights)
+        return self._selected(model, self.images.clone(), value_of)
 
     def precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.images.device.type, torch.bfloat16, enabled=self.bfloat16)

@@ -53,12 +53,13 @@ class Inspection(Observer):
         self._kinds[_place(images)] = _Kind.SCORES
 
     def watching(self, model: nn.Module) -> AbstractContextManager[object]:
-        self._weights = set(map(_place, model.parameters())) - {None}
+        self._model, self._weights = model, set(map(_place, model.parameters())) - {None}
         self._kinds |= dict.fromkeys(self._weights, _Kind.SCORES)
         return nullcontext()
 
     def saw_output(self, output: Tensor, used_generator: bool) -> None:
         self.gives_probs, self.draws_numbers = self._kind(output) is _Kind.PROBS, used_generator
+        self.writes_weights |= not self._weights.issubset(map(_place, self._model.parameters()))  # as by `.data = `
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         written = [each for each in leaves(written_by(op, args, kwargs)) if isinstance(each, Tensor)]
