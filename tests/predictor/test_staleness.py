@@ -30,7 +30,7 @@ CHANGES = [
     stepped,
     one_weight,
     lambda model: model[0].weight.data.mul_(1.01),
-    lambda model: setattr(model[4].weight, "data", model[4].weight.data.flip(0)),
+    lambda model: setattr(model[0].weight, "data", model[0].weight.data.flip(3)),
     lambda model: model.__setitem__(1, nn.GELU()),
     lambda model: setattr(model[1], "forward", lambda x: x),
 ]

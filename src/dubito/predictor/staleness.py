@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from dubito.core.modules import all_modules
+from dubito.core.seeds import generator
 
 _SAMPLED = 64  # values of each tensor
 
@@ -93,12 +94,12 @@ def _marks(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
 
 
 def _sums(tensors: Sequence[Tensor]) -> Tensor:
-    """For each tensor: of its sizes, of its values, and of its values by their place, which tells a reordering."""
+    """For each tensor: of its sizes, of its values, and of its values weighted by place, which tells a reordering."""
     rows = [torch.zeros(3)]
     for tensor in tensors:
         values = tensor.detach().float().nan_to_num(1, 1, -1).reshape(len(tensor) if tensor.ndim else 1, -1)
-        totals = values.sum(1).cpu()
-        rows.append(torch.stack([values.abs().sum().cpu(), totals.sum(), totals @ torch.linspace(-1, 1, len(totals))]))
+        down, across = (torch.from_numpy(generator(n).random(n, "float32")).to(values.device) for n in values.shape)
+        rows.append(torch.stack([values.abs().sum(), values.sum(), ((values * across).sum(1) * down).sum()]).cpu())
     return torch.stack(rows)
 
 
