@@ -135,6 +135,14 @@ def test_a_model_with_an_int8_part_is_saved(scheme, tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_model_is_saved_and_fingerprinted(tmp_path):
+    model, other = (torch.jit.script(nn.Sequential(nn.Conv2d(3, 2, 1), last)) for last in (nn.ReLU(), nn.Tanh()))
+    (predictor := calibrated(model, method="none")).save(tmp_path)
+    assert fingerprint_of(dubito.load(tmp_path, model)) == fingerprint_of(predictor)
+    assert fingerprint_of(dubito.load(tmp_path, other, fitted=False))["code"] != fingerprint_of(predictor)["code"]
+
+
 def test_whatever_is_left_out_is_named(tmp_path):
     calibrated(model := nets.segmenter()).save(tmp_path)
     with pytest.warns(UserWarning, match="calibration.* are left out.* saved rate"):
@@ -154,6 +162,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv, self.shift = nn.Conv2d(3, 3, 3, padding=1), 0.5
+        self.steps = nn.Sequential(nn.Tanh(), nn.Sigmoid(), nn.Tanh())
         self.register_buffer("mean", torch.ones(1), persistent=False)
 
     def forward(self, x):
@@ -168,6 +177,7 @@ class Net(nn.Module):
         ("SCALE = 2", "SCALE = 3", False),
         ("x.relu()", "x.tanh()", False),
         ("+ self.shift", "- self.shift", False),
+        ("nn.Tanh())", "nn.Sigmoid())", False),
         ("0.5", "0.6", False),
         ("padding=1", "padding=1, padding_mode='reflect'", False),
         ("torch.ones", "torch.zeros", False),

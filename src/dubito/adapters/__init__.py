@@ -49,7 +49,7 @@ def check_task(model: nn.Module, task: str | None) -> None:
     """Refuse a model whose library says that its outputs do not mean what ``task`` reads in them."""
     for each in model if isinstance(model, ModelList) else [model]:
         # A subclass with a forward pass of its own may return anything.
-        if _library_of(type(each).forward) == "transformers":
+        if _library_of(getattr(each, "forward", None)) == "transformers":
             _transformers().check_task(each, task)
 
 

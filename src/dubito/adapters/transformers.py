@@ -76,7 +76,7 @@ def take_config(model: Any, folder: Path) -> None:
 
 
 def check_task(model: Any, task: str | None) -> None:
-    name, config = type(model).forward.__qualname__.partition(".")[0], getattr(model, "config", None)
+    name, config = model.forward.__qualname__.partition(".")[0], getattr(model, "config", None)
     has_boxes = "Detr" in name
     if name.endswith(_QUERY_MASKS) and not (has_boxes and task == "detection"):
         raise DubitoError(

@@ -33,7 +33,7 @@ def code_digest(model: nn.Module) -> str:
 class _Digest:
     def __init__(self, value: object) -> None:
         self._hash = hashlib.sha256()
-        self._seen: dict[int, object] = {}
+        self._seen: dict[int, tuple[int, object]] = {}
         pending = [value]
         while pending:
             pending += reversed(list(self._visit(pending.pop())))
@@ -49,8 +49,12 @@ class _Digest:
                 self._hash.update(plain.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         elif isinstance(value, np.ndarray):
             self._hash.update(b"" if value.dtype.hasobject else value.tobytes())
-        elif id(value) not in self._seen:
-            self._seen[id(value)] = value  # kept, so that no other object gets its id
+        elif isinstance(value, (tuple, frozenset, CodeType)):  # whether equal ones are shared is up to Python
+            yield from _parts(value)
+        elif id(value) in self._seen:
+            yield f"as number {self._seen[id(value)][0]}"
+        else:
+            self._seen[id(value)] = len(self._seen), value  # kept, so that no other object gets its id
             yield from _parts(value)
 
 
