@@ -121,10 +121,24 @@ def test_the_warmup_finds_any_scale(scale):
 
 
 @pytest.mark.parametrize("sampler", [mcmc.metropolis_hastings, mcmc.hmc])
-def test_chains_in_different_modes_are_reported(sampler):
+def test_chains_in_different_modes_are_refused(sampler):
+    arguments = lambda x: normal(x.abs() - 50), torch.tensor([[-50.0], [50.0]] * 4), 100
+    with pytest.raises(mcmc.NotMixedError, match="1,600 steps.*until_mixed=False") as caught:
+        sampler(*arguments, warmup=100)
     with pytest.warns(mcmc.NotMixedWarning, match="R-hat"):
-        chains = sampler(lambda x: normal(x.abs() - 50), torch.tensor([[-50.0], [50.0]] * 4), 100, warmup=100)
-    assert not chains.mixed and chains.r_hat()[0] > 1.5
+        chains = sampler(*arguments, warmup=100, until_mixed=False)
+    assert not caught.value.chains.mixed and not chains.mixed and chains.r_hat()[0] > 1.5
+
+
+def test_chains_run_on_until_they_are_samples_of_the_target():
+    """Untuned, they need about 200 steps to come down from their start."""
+    chains = mcmc.metropolis_hastings(normal, torch.full((500, 1), 60.0), 5, warmup=0, step_size=1.0)
+    assert chains.mixed and chains.thinning > 1 and chains.samples.shape == (5, 500, 1)
+    assert (chains.samples.mean(), chains.samples.std()) == pytest.approx((0, 1), abs=0.1)
+
+
+def test_a_constant_coordinate_counts_as_mixed():
+    assert mcmc.gibbs([lambda x: torch.randn(len(x)), lambda x: torch.ones(len(x))], torch.zeros(8, 2), 200).mixed
 
 
 @pytest.mark.parametrize("sampler", [mcmc.metropolis_hastings, mcmc.hmc, mcmc.gibbs])

@@ -24,7 +24,7 @@ def gibbs(
     *,
     seed: int = 0,
     warmup: int = 100,
-    until_mixed: bool = False,
+    until_mixed: bool = True,
 ) -> Chains:
     """Draw each block of coordinates given the newest values of the others.
 

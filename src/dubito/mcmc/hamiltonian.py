@@ -41,7 +41,7 @@ def hmc(
     warmup: int = 300,
     step_size: float = 0.5,
     max_leapfrogs: int = 16,
-    until_mixed: bool = False,
+    until_mixed: bool = True,
 ) -> Chains:
     """With the step size and the mass tuned during the warm-up. ``log_prob`` must be differentiable by torch.
 

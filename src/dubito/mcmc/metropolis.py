@@ -22,7 +22,7 @@ def metropolis_hastings(
     warmup: int = 500,
     step_size: float | None = None,
     propose: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
-    until_mixed: bool = False,
+    until_mixed: bool = True,
 ) -> Chains:
     """A Gaussian random walk whose size and covariance are tuned during the warm-up.
 
