@@ -46,10 +46,11 @@ def test_other_numbers_of_bands_are_refused_as_such(tmp_path, count, dtype, plan
         read_pixels(write(tmp_path / "a.tif", stored(dtype, count), planes, extrasamples=[0] * (count - 1)))
 
 
+@pytest.mark.parametrize("planes", ["contig", "separate"])
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
-def test_alpha_is_no_band(tmp_path, dtype):
+def test_alpha_is_no_band(tmp_path, dtype, planes):
     values = stored(dtype, 2)
-    assert (read_image(write(tmp_path / "a.tif", values, extrasamples=[2])) == values[..., :1]).all()
+    assert (read_image(write(tmp_path / "a.tif", values, planes, extrasamples=[2])) == values[..., :1]).all()
 
 
 def test_bands_are_turned_upright(tmp_path):
@@ -88,12 +89,13 @@ def test_the_other_ways_to_mark_pixels_as_missing(tmp_path):
     values[~has_data] = 0
     tifffile.imwrite(tmp_path / "stack.tif", [values[..., 0]] * 5, extratags=[(42113, "s", 0, "0", True)])
     write(tmp_path / "alpha.tif", values, photometric="rgb", tags=[GEOREFERENCED])
+    write(tmp_path / "deep.tif", values.astype("u2"), photometric="rgb", tags=[GEOREFERENCED])
     for name, mask in (("masked.tif", has_data), ("whole.tif", has_data | True)):
         with tifffile.TiffWriter(tmp_path / name) as file:
             file.write(values[..., :3], metadata=None)
             file.write(mask, photometric="mask", subfiletype=4, compression="zlib", metadata=None)
     with Image.open(write(tmp_path / "grey.tif", values[..., 0], no_data="0")) as opened:
-        files = (tmp_path / f"{name}.tif" for name in ("stack", "alpha", "masked"))
+        files = (tmp_path / f"{name}.tif" for name in ("stack", "alpha", "deep", "masked"))
         for source in (*files, opened, np.ma.masked_equal(values[..., 0], 0)):
             with pytest.raises(DubitoError, match=r"no data in 50\.0%"):
                 read_pixels(source)

@@ -123,7 +123,7 @@ def test_the_warmup_finds_any_scale(scale):
 @pytest.mark.parametrize("sampler", [mcmc.metropolis_hastings, mcmc.hmc])
 def test_chains_in_different_modes_are_refused(sampler):
     arguments = lambda x: normal(x.abs() - 50), torch.tensor([[-50.0], [50.0]] * 4), 100
-    with pytest.raises(mcmc.NotMixedError, match="1,600 steps.*until_mixed=False") as caught:
+    with pytest.raises(mcmc.NotMixedError, match=r"1,600 steps.*until_mixed=False") as caught:
         sampler(*arguments, warmup=100)
     with pytest.warns(mcmc.NotMixedWarning, match="R-hat"):
         chains = sampler(*arguments, warmup=100, until_mixed=False)

@@ -51,7 +51,7 @@ def read_image(source: ImageSource, pixel_range: PixelRange = None) -> np.ndarra
             is_deep = is_16_bit_colour(image)
             pixels = _deep_colours(image, source) if is_deep else _upright_pixels(image)
             if tiff:  # its own reader may lack the codec
-                tiff.check_no_gaps(lambda: pixels if is_deep and not tiff.page.extrasamples else np.asarray(image))
+                tiff.check_no_gaps(lambda: pixels if is_deep else np.asarray(image))
             return _as_rgb(pixels, pixel_range, source)
 
 

@@ -13,6 +13,7 @@ PixelRange = Sequence[float] | None
 _WHITE, _SLIVER = 65535, 1 / 16
 _SENSOR_BITS = (8, 10, 12, 14)
 _GLANCE = 4096  # values, which settle the matter for nearly any ordinary image
+_PART = 2**18
 
 
 def in_range(pixels: np.ndarray, pixel_range: PixelRange, name: str | Path) -> np.ndarray:
@@ -39,7 +40,7 @@ def in_range(pixels: np.ndarray, pixel_range: PixelRange, name: str | Path) -> n
         return np.require(pixels, np.float32, ["C", "W"])
     if pixels.dtype.kind != "f" or low < 0 or high > 1:
         raise _needs_range(f"{name} holds {pixels.dtype} values from {low:g} to {high:g}, not floats in 0..1", "")
-    if not _are_bytes(pixels * 255.0):
+    if not _are_bytes(pixels, 1 / 255):
         raise _needs_range(f"{name} holds floats from {low:g} to {high:g}, a sliver of 0..1", "0,1 if it is that dark")
     return np.require(pixels, np.float32, ["C", "W"])
 
@@ -48,7 +49,7 @@ def check_16_bits(pixels: np.ndarray, name: str | Path) -> None:
     """Refuses values that fill a sliver of 0..65535: a sensor of fewer bits and a dark scene look alike."""
     if _fills_16_bits(pixels.flat[:: max(1, pixels.size // _GLANCE) | 1]) or _fills_16_bits(pixels):
         return
-    if _are_bytes(pixels / np.float32(257)) or not (pixels & 255).any():  # the two ways to widen 8 bits
+    if _are_bytes(pixels, 257) or _are_bytes(pixels, 256):  # the two ways to widen 8 bits
         return
     low, high = int(pixels.min()), _brightest(pixels)
     if low == high >= 2 ** _SENSOR_BITS[-1]:  # one even grey
@@ -79,9 +80,12 @@ def _brightest(pixels: np.ndarray) -> int:
     return int(pixels.max(initial=0, where=pixels < _WHITE))
 
 
-def _are_bytes(levels: np.ndarray) -> bool:
-    """Whether values on the scale of 0..255 came from 8 bits, which may be as dark as they like."""
-    return bool(np.isclose(levels, levels.round(), rtol=2e-6 if levels.itemsize > 2 else 2e-3, atol=0).all())
+def _are_bytes(pixels: np.ndarray, step: float) -> bool:
+    """Whether all values are whole multiples of ``step``. Those came from 8 bits, which may be as dark as they like."""
+    tolerance = 2 * np.finfo(pixels.dtype if pixels.dtype == np.float16 else np.float32).eps
+    # In parts, since a volume may be large and its first values usually tell.
+    parts = (pixels.flat[start : start + _PART].astype(float) / step for start in range(0, pixels.size, _PART))
+    return all(np.isclose(levels, levels.round(), rtol=float(tolerance), atol=0).all() for levels in parts)
 
 
 def _needs_range(found: str, choices: str) -> DubitoError:

@@ -44,7 +44,9 @@ class TiffContent:
             is_interleaved = page.planarconfig == PLANARCONFIG.CONTIG and page.samplesperpixel <= 4
             if dtype == np.uint8:
                 return not is_interleaved and EXTRASAMPLE.UNSPECIFIED in page.extrasamples
-            return not (is_interleaved and dtype == np.uint16 and not self.own_range)
+            # OpenCV reads the plain 16-bit ones, but drops the alpha that may mark what is missing.
+            may_hide_gaps = self._has_alpha and page.is_geotiff
+            return not is_interleaved or dtype != np.uint16 or bool(self.own_range) or may_hide_gaps
         is_grey_and_alpha = page.samplesperpixel == 2 and self._has_alpha and dtype == np.uint8
         return page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE) and not is_grey_and_alpha
 
