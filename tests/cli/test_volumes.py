@@ -13,7 +13,7 @@ from PIL import Image
 import dubito
 from dubito.data.images import read_image
 from dubito.data.layouts import open_split
-from dubito.data.volumes import read_pixels
+from dubito.data.volumes import nifti_like, read_pixels
 
 # A voxel is foreground where it is brighter than the middle of its range.
 SOURCE = """
@@ -174,6 +174,15 @@ def test_a_mask_is_laid_on_its_image_in_space(tmp_path):
     nibabel.save(nibabel.Nifti1Image(mask.get_fdata(), AFFINE + 9 * np.eye(4, k=3)), tmp_path / "masks/a.nii")
     with pytest.raises(dubito.DubitoError, match="elsewhere in space"):
         open_split(tmp_path, None).check()
+
+
+def test_a_larger_map_covers_the_same_space_as_its_scan(tmp_path):
+    save(tmp_path / "a.nii", scan())
+    (tmp_path / "b.nii.gz").write_bytes(nifti_like(tmp_path / "a.nii", scan().repeat(2, 0).repeat(3, 2)))
+    small, large = (nibabel.load(tmp_path / name) for name in ("a.nii", "b.nii.gz"))
+    for share in (0, 1):
+        corners = [each.affine @ [*(share * np.array(each.shape) - 0.5), 1] for each in (small, large)]
+        np.testing.assert_allclose(*corners, atol=1e-4)
 
 
 def test_a_mask_of_0_and_65535_is_black_and_white(tmp_path):

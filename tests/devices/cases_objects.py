@@ -31,7 +31,7 @@ def test_a_detector(agrees, name):
             results += [objects.instance_map(out[0]).bool().float().mean(), objects.mask_entropy(out[0]).mean()]
             results += [len(objects.likely_mistakes(out[0])), out.masks.mean()]
         if len(out.boxes):
-            p.fit([(IMAGES, truth)]).calibrate([(IMAGES, truth)] * 5)
+            p.fit([(1 - IMAGES, truth)]).calibrate([(IMAGES, truth)] * 5)
         return [*results, *out.image_scores().values(), dubito.evaluate(p, [(IMAGES, truth)])["pdq"]]
 
     agrees(case, 0.01)

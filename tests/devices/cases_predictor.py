@@ -41,18 +41,23 @@ def whole_life(task, method, device, data_on="cpu"):
         product(TARGET_SHAPES, METHODS),
         ("segmentation", "dropout"),
         ("classification", "laplace"),
-        ("regression", "ensemble"),
-        ("vector", "sgld"),
+        ("regression", "sgld"),
     ),
 )
-def test_a_whole_life(agrees, repeats, task, method):
-    (agrees if method in DRAW_NOTHING_TO_FIT else repeats)(partial(whole_life, task, method))
+def test_a_whole_life(agrees, run_on, device, task, method):
+    case = partial(whole_life, task, method)
+    agrees(case) if method in DRAW_NOTHING_TO_FIT else run_on(case, device)
+
+
+@pytest.mark.parametrize("method", always([each for each in METHODS if each not in DRAW_NOTHING_TO_FIT], "ensemble"))
+def test_the_seed_fixes_a_fit(repeats, method):
+    repeats(lambda device: wrapped("segmentation", method, device).fit(MAPS, MAPS[:1], novelty=False)(IMAGES).total)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("task", TARGET_SHAPES)
-def test_data_that_is_on_the_device(agrees, task):
-    agrees(lambda device: whole_life(task, "laplace", device, device))
+def test_data_that_is_on_the_device(run_on, device, task):
+    run_on(lambda device: whole_life(task, "laplace", device, device), device)
 
 
 @pytest.mark.exhaustive

@@ -73,7 +73,7 @@ def test_langevin_noise_follows_its_seed_on_each_device(repeats, kind):
         return weights
 
     on_cpu, on_device = repeats(case)
-    assert on_device.std() == approx(on_cpu.std(), rel=0.1) and not on_device.equal(on_cpu)
+    assert on_device.std() / on_cpu.std() == approx(1, abs=0.1) and not on_device.equal(on_cpu)
 
 
 def test_a_loop_of_ones_own(repeats):

@@ -137,6 +137,20 @@ def test_chains_run_on_until_they_are_samples_of_the_target():
     assert (chains.samples.mean(), chains.samples.std()) == pytest.approx((0, 1), abs=0.1)
 
 
+@pytest.mark.parametrize("sampler", [mcmc.metropolis_hastings, mcmc.hmc, mcmc.gibbs])
+def test_the_seed_covers_a_density_that_draws(sampler):
+    def run():
+        options = {"warmup": 0, "until_mixed": False}
+        with pytest.warns(mcmc.NotMixedWarning):
+            return sampler(lambda x: normal(x) + torch.randn(len(x)) / 9, torch.zeros(8, 1), 3, **options).samples
+
+    before = torch.get_rng_state()
+    first = run()
+    assert torch.get_rng_state().equal(before)
+    torch.manual_seed(1)
+    assert run().equal(first)
+
+
 def test_a_constant_coordinate_counts_as_mixed():
     assert mcmc.gibbs([lambda x: torch.randn(len(x)), lambda x: torch.ones(len(x))], torch.zeros(8, 2), 200).mixed
 

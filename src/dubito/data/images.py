@@ -176,7 +176,7 @@ def _as_pillow(values: np.ndarray, name: str | Path) -> Image.Image:
     if values.ndim == 3 and values.dtype != np.uint8:
         raise DubitoError(f"{name} has {values.shape[2]} bands of {values.dtype}. Save the map as one band.")
     if values.ndim == 3:
-        return Image.fromarray(values[..., :3])
+        return Image.fromarray(values[..., :3] if values.shape[2] > 2 else values[..., 0])
     is_small = values.dtype.kind != "f" and np.abs(values).max() < 2**31
     return Image.fromarray(values.astype(np.int32 if is_small else np.float32))
 

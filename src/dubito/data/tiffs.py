@@ -37,17 +37,17 @@ class TiffContent:
     def needs_tifffile(self) -> bool:
         """Whether Pillow would refuse its numbers, swap their bytes or drop some of its bands."""
         page, dtype = self.page, np.dtype(self.page.dtype)
+        is_interleaved = page.planarconfig == PLANARCONFIG.CONTIG and page.samplesperpixel <= 4
         if page.samplesperpixel == 1:
             is_swapped = page.parent.byteorder == ">" and dtype.kind in "if"
             return is_swapped or dtype.name in _BEYOND_PILLOW or page.bitspersample in (10, 14)
         if page.photometric == PHOTOMETRIC.RGB:
-            is_interleaved = page.planarconfig == PLANARCONFIG.CONTIG and page.samplesperpixel <= 4
             if dtype == np.uint8:
                 return not is_interleaved and EXTRASAMPLE.UNSPECIFIED in page.extrasamples
             # OpenCV reads the plain 16-bit ones, but drops the alpha that may mark what is missing.
             may_hide_gaps = self._has_alpha and page.is_geotiff
             return not is_interleaved or dtype != np.uint16 or bool(self.own_range) or may_hide_gaps
-        is_grey_and_alpha = page.samplesperpixel == 2 and self._has_alpha and dtype == np.uint8
+        is_grey_and_alpha = page.samplesperpixel == 2 and self._has_alpha and dtype == np.uint8 and is_interleaved
         return page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE) and not is_grey_and_alpha
 
     @property

@@ -107,9 +107,12 @@ def nifti_like(source: str | Path, values: np.ndarray) -> bytes:
     import nibabel
 
     original = _nifti(source)
-    image = nibabel.Nifti1Image(values, original.affine)
-    image.set_qform(*original.get_qform(coded=True))
-    image.set_sform(*original.get_sform(coded=True))
+    steps = np.divide((*original.shape, 1)[:3], values.shape[:3])  # below 1 where a model enlarges its input
+    to_original = nibabel.affines.from_matvec(np.diag(steps), (steps - 1) / 2)
+    image = nibabel.Nifti1Image(values, original.affine @ to_original)
+    for get, put in ((original.get_qform, image.set_qform), (original.get_sform, image.set_sform)):
+        affine, code = get(coded=True)
+        put(None if affine is None else affine @ to_original, code)
     image.header.set_xyzt_units(original.header.get_xyzt_units()[0])
     return gzip.compress(image.to_bytes(), compresslevel=1, mtime=0)
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
-from dubito.core.seeds import borrowed_generators
 from dubito.mcmc.chains import Chains, collected
-from dubito.mcmc.target import LogProb, check_finite, checked_start, evaluated
+from dubito.mcmc.noise import Noise, seeded_run
+from dubito.mcmc.target import LogProb, checked_start, evaluated
 
 Conditional = Callable[[Tensor], Tensor]
 
@@ -38,12 +38,10 @@ def gibbs(
 
     def step() -> tuple[Tensor, Tensor]:
         nonlocal points
-        points = _slice_sweep(target, points, widths) if callable(target) else _sweep(target, points)
+        points = _slice_sweep(target, points, widths, noise) if callable(target) else _sweep(target, points)
         return points, moved
 
-    with borrowed_generators(points.device, seed):
-        if callable(target):
-            check_finite(evaluated(target, points), "log_prob")
+    with seeded_run(target if callable(target) else None, points, seed, others_draw=not callable(target)) as noise:
         for _ in range(warmup):
             before = points
             widths.lerp_(3 * (step()[0] - before).abs().mean(0), 0.3)
@@ -70,23 +68,23 @@ def _sweep(conditionals: Sequence[Conditional], points: Tensor) -> Tensor:
     return points
 
 
-def _slice_sweep(log_prob: LogProb, points: Tensor, widths: Tensor) -> Tensor:
+def _slice_sweep(log_prob: LogProb, points: Tensor, widths: Tensor, noise: Noise) -> Tensor:
     points = points.clone()
     for axis, width in enumerate(widths.tolist()):
-        points[:, axis] = _slice_draw(log_prob, points, axis, width)
+        points[:, axis] = _slice_draw(log_prob, points, axis, width, noise)
     return points
 
 
-def _slice_draw(log_prob: LogProb, points: Tensor, axis: int, width: float) -> Tensor:
+def _slice_draw(log_prob: LogProb, points: Tensor, axis: int, width: float, noise: Noise) -> Tensor:
     """Neal's (2003) stepping out and shrinking, for all chains at once."""
     start, trial = points[:, axis], points.clone()
-    level = evaluated(log_prob, points) + torch.rand_like(start).log()
+    level = evaluated(log_prob, points) + noise.uniform(start).log()
 
     def inside(values: Tensor) -> Tensor:
         trial[:, axis] = values
         return evaluated(log_prob, trial) >= level
 
-    low, to_left = start - width * torch.rand_like(start), (_MOST_STEPS_OUT * torch.rand_like(start)).floor()
+    low, to_left = start - width * noise.uniform(start), (_MOST_STEPS_OUT * noise.uniform(start)).floor()
     high = low + width
     for end, step, left in ((low, -width, to_left), (high, width, _MOST_STEPS_OUT - 1 - to_left)):
         while (goes_on := (left > 0) & inside(end)).any():
@@ -94,7 +92,7 @@ def _slice_draw(log_prob: LogProb, points: Tensor, axis: int, width: float) -> T
             left -= goes_on.to(left)
     drawn, is_open = start.clone(), torch.ones_like(start, dtype=torch.bool)
     for _ in range(_MOST_SHRINKS):
-        values = low.lerp(high, torch.rand_like(start))
+        values = low.lerp(high, noise.uniform(start))
         hit = inside(values) & is_open
         drawn, is_open = values.where(hit, drawn), is_open & ~hit
         if not is_open.any():

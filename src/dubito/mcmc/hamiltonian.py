@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import generator
 from dubito.mcmc.adaptation import Tuning, run_chains
 from dubito.mcmc.chains import Chains
-from dubito.mcmc.target import LogProb, chance_of, check_finite, checked_start, evaluated
+from dubito.mcmc.noise import seeded_run
+from dubito.mcmc.target import LogProb, chance_of, checked_start, evaluated
 
 _ACCEPTANCE = 0.75
 
@@ -53,6 +54,7 @@ def hmc(
     """
 
     place: Place
+    paths = generator(seed)
 
     def at(points: Tensor) -> Place:
         with torch.enable_grad():
@@ -67,12 +69,12 @@ def hmc(
 
     def move(tuning: Tuning) -> tuple[Tensor, Tensor]:
         nonlocal place
-        length, jitter = torch.rand(2).tolist()
+        length, jitter = paths.random(2).tolist()
         count = math.ceil((0.25 + 0.75 * length) * min(max_leapfrogs, 0.8 * math.pi / tuning.step_size))
-        momentum = torch.randn_like(place.points)
+        momentum = noise.normal(place.points)
         end, last = leapfrog(at, place, momentum, Tuning(tuning.step_size * (0.8 + 0.4 * jitter), tuning.root), count)
         gain = end.log_prob - place.log_prob + (momentum.square() - last.square()).sum(1) / 2
-        moved = torch.rand_like(gain) < chance_of(gain)
+        moved = noise.uniform(gain) < chance_of(gain)
         place = Place(
             *(new.where(moved.view(-1, *[1] * (new.ndim - 1)), old) for new, old in zip(end, place, strict=True))
         )
@@ -80,7 +82,6 @@ def hmc(
 
     with torch.inference_mode(False), torch.no_grad():
         points = checked_start(init, steps, warmup)
-        with borrowed_generators(points.device, seed):
-            check_finite(evaluated(log_prob, points), "log_prob")
+        with seeded_run(log_prob, points, seed, others_draw=False) as noise:
             place = at(points)
             return run_chains(move, points, steps, warmup, step_size, _ACCEPTANCE, until_mixed)

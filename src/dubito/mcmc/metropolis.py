@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubito.core.seeds import borrowed_generators
 from dubito.mcmc.adaptation import Tuning, run_chains
 from dubito.mcmc.chains import Chains
-from dubito.mcmc.target import LogProb, chance_of, check_finite, checked_start, evaluated
+from dubito.mcmc.noise import seeded_run
+from dubito.mcmc.target import LogProb, chance_of, checked_start, evaluated
 
 
 @torch.no_grad()
@@ -41,14 +41,14 @@ def metropolis_hastings(
         if propose:
             proposals, correction = propose(points)
         else:
-            proposals = torch.add(points, tuning.coloured(torch.randn_like(points)), alpha=tuning.step_size)
+            proposals = torch.add(points, tuning.coloured(noise.normal(points)), alpha=tuning.step_size)
         proposed = evaluated(log_prob, proposals)
-        moved = torch.rand_like(current) < chance_of(proposed - current + correction if propose else proposed - current)
+        moved = noise.uniform(current) < chance_of(proposed - current + correction if propose else proposed - current)
         points, current = proposals.where(moved[:, None], points), proposed.where(moved, current)
         return points, moved
 
-    with borrowed_generators(points.device, seed):
-        check_finite(current := evaluated(log_prob, points), "log_prob")
+    with seeded_run(log_prob, points, seed, others_draw=bool(propose)) as noise:
+        current = evaluated(log_prob, points)
         # The best size and rate for a Gaussian target (Gelman, Roberts and Gilks, 1996).
         size, acceptance = step_size or 2.38 / dimensions**0.5, 0.234 + 0.206 / dimensions
         return run_chains(move, points, steps, warmup, size, acceptance, until_mixed)
