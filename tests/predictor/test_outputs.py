@@ -234,3 +234,22 @@ def test_running_out_of_memory_is_no_wrong_size(error):
     with pytest.raises(DubitoError, match="ran out of memory") as caught:
         dubito.wrap(nets.Custom(exhausted), "segmentation")(nets.images())
     assert isinstance(caught.value, torch.OutOfMemoryError) and sizes == {(20, 24)}
+
+
+class UnpaddedUNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.middle, self.up = nn.Conv2d(1, 4, 5), nn.Conv2d(4, 4, 5), nn.Conv2d(8, 2, 5)
+
+    def forward(self, x):
+        skip = self.down(x).relu()
+        deep = F.interpolate(self.middle(F.max_pool2d(skip, 4)), scale_factor=4)
+        return self.up(torch.cat([deep, torchvision.transforms.functional.center_crop(skip, deep.shape[2:])], 1))
+
+
+@pytest.mark.parametrize("size", [(48, 60), (100, 64)])
+def test_an_unpadded_unet_keeps_its_own_values_in_the_middle(size):
+    model, images = UnpaddedUNet(), torch.randn(1, 1, *size)
+    probs = dubito.wrap(model, "segmentation", "none")(images).probs
+    assert probs.shape[2:] == images.shape[2:]
+    assert_close(probs[..., 12:-12, 12:-12], model(images).softmax(1))

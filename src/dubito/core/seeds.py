@@ -25,7 +25,7 @@ _RANDOM_NAMES = re.compile(
     "attention|rrelu|lstm|gru|rnn|fractional|orthogonal|sparse_$"
 )
 _FILLS = {"rand_like": aten.uniform_.default, "randn_like": aten.normal_.default}
-_SWAP_LOCK = threading.Lock()
+_SWAP_LOCK = threading.RLock()
 
 
 def generator(*key: int) -> np.random.Generator:
@@ -179,3 +179,11 @@ def _on_swapped_state(work: Callable[[], Any], own: torch.Generator) -> Any:
         finally:
             own.set_state(module.get_rng_state(own.device))
             module.set_rng_state(before, own.device)
+
+
+@contextmanager
+def forked_global_generator() -> Iterator[None]:
+    """For a user's script, which may call ``torch.manual_seed`` and must then build what it builds anywhere else."""
+    with _SWAP_LOCK, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(torch_generator("cpu").initial_seed())
+        yield
