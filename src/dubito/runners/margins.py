@@ -65,7 +65,7 @@ class Margins:
     @property
     def _padding(self) -> list[tuple[int, int]]:
         """There is more at the far side, where a stride may drop the last pixels."""
-        sides = (max(math.ceil(width / _GRID), 0) * _GRID for width in self.widths)
+        sides = (max(math.ceil((width + 1) / _GRID), 0) * _GRID for width in self.widths)
         return [(side, side + _GRID * (stride > 1)) for side, stride in zip(sides, self.strides, strict=True)]
 
 
