@@ -32,7 +32,7 @@ def only(item):
     ],
 )
 def test_clip_ids_become_plain_values(given, clips):
-    frames = namedtuple("Frames", "image clip label")(IMAGES, given, LABELS)
+    frames = namedtuple("Frames", "image clip_id label")(IMAGES, given, LABELS)
     for item in (Batch(IMAGES, clips=given), {"image": IMAGES, "video_id": given}, frames):
         assert only(item).clips == clips and len(set(only(item).clips)) == len(set(clips))
     assert only(frames).subset(LABELS.bool()).clips == clips[::2]
@@ -86,3 +86,8 @@ def test_tensor_subclasses_become_plain():
     assert type(only(tagged[0]).images) is type(only(tagged[0]).targets) is torch.Tensor
     predictor = dubito.wrap(torch.nn.Conv2d(3, 2, 1), "segmentation", "none").fit(tagged, novelty=False)
     assert dubito.evaluate(predictor, tagged)["nll"] == dubito.evaluate(predictor, plain)["nll"]
+
+
+def test_frames_under_the_key_of_a_clip_are_no_ids():
+    assert only({"image": IMAGES, "clip": [0, 0, 1]}).clips == [0, 0, 1]
+    assert only({"image": IMAGES, "clip": IMAGES[:, None]}).clips is None

@@ -76,7 +76,7 @@ def test_masks_are_matched_to_the_model_by_name(tmp_path):
     split = opened(tmp_path, "name,r,g,b\nSky,0,0,9\nroad,9,0,0\nsea,1,1,9", [[SKY, ROAD, SKY]])
     matched = checked_for(split, 3, ["road", "car", "sky"])
     assert (targets(matched), matched.class_mapping) == ([[[2, 0, 2]]], (("Sky", "sky"), ("road", "road")))
-    with pytest.raises(DubitoError, match=r"0\.png holds class 'road', which the model lacks \(it has 'car' left\)"):
+    with pytest.raises(DubitoError, match=r"0\.png holds class 'road', .* 'car', give --class-names sea,road,sky"):
         checked_for(split, 3, ["sea", "car", "sky"])
 
 

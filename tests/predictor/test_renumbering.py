@@ -70,6 +70,17 @@ def test_poor_models_and_small_samples_are_not_refused():
         assert not refusal(drawn(classes, count, seed=seed), drawn(classes, count, seed=seed + 1000), classes)
 
 
+@pytest.mark.parametrize(("task", "shape"), [("classification", (60,)), ("segmentation", (10, 8, 8))])
+def test_every_use_of_labels_refuses(task, shape):
+    labels = drawn(3, *shape)
+    batches = [(coloured(labels, 3), (labels + 1) % 3)]
+    predictor = brightest_channel(3, task)
+    fits = brightest_channel(3, task, "laplace").fit, brightest_channel(3, task, "dropout").fit
+    for use in (predictor.calibrate, lambda batches: dubito.evaluate(predictor, batches), *fits):
+        with pytest.raises(dubito.DubitoError, match="0 -> 2, 1 -> 0, 2 -> 1"):
+            use(batches)
+
+
 def test_masks_that_mix_one_and_white():
     masks = drawn(2, 4, 8, 8)
     assert "none has both" in refusal(masks, masks * torch.tensor([1, 1, 1, 255])[:, None, None], 2)

@@ -152,9 +152,13 @@ def _from_mapping(item: Mapping[str, Any]) -> Batch:
         )
     depth = item.get("depth")
     batch = _as_batch(images, item[keys[0]] if keys else depth)
-    # Under these keys, some loaders keep the frames themselves.
-    clips = next((item[key] for key in _CLIP_KEYS if key in item and getattr(item[key], "ndim", 0) <= 2), None)
+    clips = next((item[key] for key in _CLIP_KEYS if key in item and ("_id" in key or _is_flat(item[key]))), None)
     return replace(batch, clips=clips, depth=_as_tensor(depth) if keys else None)
+
+
+def _is_flat(values: Any) -> bool:
+    """As ids are, and the frames that some loaders keep under the same keys are not."""
+    return getattr(values[0], "ndim", 0) == 0 if _is_list_of(values, object) else getattr(values, "ndim", 0) <= 1
 
 
 def _are_same(first: Any, second: Any) -> bool:

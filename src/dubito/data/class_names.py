@@ -1,12 +1,14 @@
 """Telling which names in two lists stand for the same class."""
 
 import re
+import shlex
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from difflib import SequenceMatcher
 
 GIVE_NAMES = "give the data's class names in the model's order with --class-names (class_names= in Python)"
+MOST_NAMES = 40  # in an error's advice
 _VOID = frozenset({"void", "ignore", "ignored", "unlabeled", "unlabelled", "unannotated"})
 _BACKGROUND = frozenset({"background", "bg", "backgroundclass"})
 _ANY_CLASS = frozenset({"", "foreground", "fg", "object"})
@@ -27,6 +29,12 @@ def is_void(name: str) -> bool:
 
 def is_background(name: str) -> bool:
     return plain(name) in _BACKGROUND
+
+
+def names_option(names: Sequence[str]) -> str:
+    """Advice that can be pasted, if the list is short enough."""
+    listed = shlex.quote(",".join(name or "N/A" for name in names))
+    return f"give --class-names {listed} (class_names= in Python)" if len(names) <= MOST_NAMES else GIVE_NAMES
 
 
 def same_names(ours: Sequence[str], theirs: Sequence[str]) -> dict[int, list[int]]:

@@ -12,11 +12,9 @@ from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
 from dubito.core.objects import Objects
 from dubito.data.class_matching import LACKING, ModelClasses, model_labels, names_to_match
-from dubito.data.class_names import GIVE_NAMES
+from dubito.data.class_names import GIVE_NAMES, names_option
 from dubito.data.layouts import Split
 from dubito.data.layouts.split import Record
-
-_MOST_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -38,13 +36,13 @@ class _Labels:
         return theirs
 
     def _lacking(self, label: int) -> str:
-        taken = set(self.labels)
-        free = [repr(name) for each, name in enumerate(self.model.all_names) if each not in taken and name]
-        left = f" (it has {', '.join(free)} left)" if 0 < len(free) <= _MOST_LISTED else ""
-        return (
-            f"class {self.names[label] if self.names else label!r}, which the model lacks{left}; check that model and "
-            f"labels belong together, or {GIVE_NAMES}"
-        )
+        name, theirs, taken = self.names[label] if self.names else label, self.model.all_names, set(self.labels)
+        free = [each for place, each in enumerate(theirs) if place not in taken and each]
+        advice = f"check that model and labels belong together, or {GIVE_NAMES}"
+        if len(free) == 1 and self.names:
+            renamed = [str(name) if each in free else each for each in theirs]
+            advice = f"if it is the model's {free[0]!r}, {names_option(renamed)}"
+        return f"class {name!r}, which the model lacks; {advice}"
 
 
 def relabelled(split: Split, model: ModelClasses) -> Split:
@@ -72,7 +70,9 @@ def relabelled(split: Split, model: ModelClasses) -> Split:
 
 def _with_labels(split: Split, lookup: _Labels) -> Split:
     if split.read_target is not None:
-        return replace(split, read_target=partial(_mask, split.read_target, lookup))
+        has_table = split.class_names and not split.names_are_assumed
+        way = "call it void in the class table" if has_table else "give its id as the ignore index"
+        return replace(split, read_target=partial(_mask, split.read_target, lookup, f"; to leave it out, {way}"))
     if split.task == "detection":
         records = [replace(record, target=partial(_objects, record, lookup)) for record in split.records]
         return replace(split, records=records)
@@ -81,8 +81,8 @@ def _with_labels(split: Split, lookup: _Labels) -> Split:
     return replace(split, records=[replace(record, target=labels[record.target]) for record in split.records])
 
 
-def _mask(read: Callable[[Path], np.ndarray], lookup: _Labels, path: Path) -> np.ndarray:
-    return lookup.of(read(path), f"{path} holds", "; to leave it out, give its id as the ignore index")
+def _mask(read: Callable[[Path], np.ndarray], lookup: _Labels, otherwise: str, path: Path) -> np.ndarray:
+    return lookup.of(read(path), f"{path} holds", otherwise)
 
 
 def _objects(record: Record, lookup: _Labels, size: tuple[int, int]) -> Objects:

@@ -1,13 +1,12 @@
 """Telling labels that are numbered otherwise than the model's classes from a model that is merely poor."""
 
 import math
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from dubito.data.class_names import GIVE_NAMES
+from dubito.data.class_names import MOST_NAMES, names_option
 from dubito.data.files import natural_key
 from dubito.predictor.votes import MISSED
 
@@ -18,7 +17,7 @@ _LEAST_CURED, _LEAST_GAIN, _LEAST_KAPPA = 0.5, 5, 0.3
 _FALSE_ALARMS = 1e-3
 # In nats. An untrained model may sort easy images consistently, but it hardly prefers one class to the next.
 _LEAST_MARGIN = 0.9
-_MOST_PAIRS, _MOST_NAMES = 12, 40
+_MOST_PAIRS = 12
 
 
 def likely_renumbering(votes: Votes, classes: int, kind: str) -> tuple[Renumbering, float, float] | None:
@@ -148,17 +147,16 @@ def remedy(mapping: Renumbering, classes: int, names: Sequence[str] | None, kind
     if names is None:
         if step:
             return "add 1 to the targets" if step > 0 else "subtract 1 from the targets"
-        lookup = f", as torch.tensor({order})[targets] does" if classes <= _MOST_NAMES else ""
+        lookup = f", as torch.tensor({order})[targets] does" if classes <= MOST_NAMES else ""
         return f"renumber the targets{lookup}{', and keep their void as it is' * (kind == 'pixels')}"
-    ordered = [names[row] or "N/A" for row in sorted(range(classes), key=order.__getitem__)]
-    advice = f"give --class-names {shlex.quote(','.join(ordered))} (class_names= in Python)"
-    advice = advice if classes <= _MOST_NAMES else GIVE_NAMES
+    ordered = [names[row] for row in sorted(range(classes), key=order.__getitem__)]
+    advice = names_option(ordered)
     if kind == "pixels" and step < 0:
         return f"give --label-numbering reduced if 0 means unlabelled, or else {advice}"
     if kind == "pixels" and step > 0:
         return f"give --label-numbering usual if the model's processor has do_reduce_labels, or else {advice}"
     usual = {"natural": sorted(names, key=natural_key), "usual": sorted(names)}
-    if kind == "images" and classes > _MOST_NAMES:
+    if kind == "images" and classes > MOST_NAMES:
         return next((f"give --label-numbering {way}" for way in usual if usual[way] == ordered), advice)
     return advice
 
