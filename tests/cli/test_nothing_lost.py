@@ -43,6 +43,7 @@ def stop_at(patch, owner, name, call, error=KeyboardInterrupt):
     [
         "predict clips/a.mp4 --out link",
         "predict clips/a.mp4 --out new/../clips",
+        "predict . --out clips",
         "rank data/images --out data/images/0.png",
         "rank clips --labelled data/images --out data/images/0.png",
         "rank clips --out net.py",
@@ -54,6 +55,7 @@ def stop_at(patch, owner, name, call, error=KeyboardInterrupt):
 )
 def test_no_output_replaces_an_input(run, tiny, data, command):
     Path("clips").mkdir(), Path("link").symlink_to("clips"), write_video("clips/a.mp4", [0, 0.1])
+    write_video("a.mp4", [0, 0.1])
     Path("plots").mkdir(), Path("plots/noise").symlink_to("../data/masks"), Path("data/notes.json").write_text("{}")
     before = files(".")
     assert "would replace the input" in run(f"{command} {tiny} --overwrite", status=1)

@@ -6,15 +6,20 @@ from itertools import count
 from pathlib import Path
 
 from dubito.batch.journal import Entry, Journal
-from dubito.batch.results import ResultsFolder, users_inputs
-from dubito.core.files import folded, is_within, same_file
+from dubito.batch.results import ResultsFolder, picture_name, users_inputs
+from dubito.core.files import folded, is_within, refuse_replacing, same_file
 
 
 def find_entries(inputs: Sequence[Path], results: ResultsFolder, maps: bool) -> list[Entry]:
     results.read()
     inside = any(is_within(path, results.path) for path in inputs)
     entries = [Entry.of(item, maps) for item in users_inputs(inputs, exclude=None if inside else results.path)]
-    return _apart_from(results.journal, entries)
+    entries = _apart_from(results.journal, entries)
+    if any(is_within(results.path, path) for path in inputs) and not results.is_damaged():
+        # The output folder was not searched, but what the user keeps there lies among the inputs all the same.
+        pictures = [results.path / picture_name(each) for each in entries if not results.journal.first(each.name)]
+        refuse_replacing(pictures, pictures)
+    return entries
 
 
 def _apart_from(journal: Journal, entries: list[Entry]) -> list[Entry]:

@@ -67,6 +67,11 @@ class ResultsFolder:
     def holds_for(self, settings: Mapping[str, Any]) -> bool:
         return still_holds(self.state.get("settings"), settings)
 
+    def is_damaged(self) -> bool:
+        """Whether it may hold results that it no longer knows of."""
+        is_whole = self.state and self.journal.names() and not self.journal.is_damaged
+        return not is_whole and _is_results_folder(self.path)
+
     def has_results(self) -> bool:
         return any(entry.rows for name in self.journal.names() for entry in self.journal.entries(name))
 
@@ -173,7 +178,6 @@ class ResultsFolder:
         return is_same and self.journal.is_finished(entry.name) and all(map(_has_content, paths))
 
     def _refuse_conflicts(self, wanted: Sequence[Entry], settings: Mapping[str, Any], there: Collection[str]) -> None:
-        is_damaged = self.journal.is_damaged or (not self.state and _is_results_folder(self.path))
         damaged = f"The record of what {self.path} holds is damaged; {_OVERWRITE}."
         if not self.holds_for(settings) and self.has_results():
             if not self.state:
@@ -194,7 +198,7 @@ class ResultsFolder:
                     f"{self.path / picture_name(known)} was made from {other}{known.source}; {_OVERWRITE}."
                 )
         for name in (name for name in new_files if name in there):
-            raise DubitoError(damaged if is_damaged else f"{self.path / name} already exists; {_OVERWRITE}.")
+            raise DubitoError(damaged if self.is_damaged() else f"{self.path / name} already exists; {_OVERWRITE}.")
 
 
 def users_inputs(paths: Sequence[Path], exclude: Path | None = None) -> list[Input]:

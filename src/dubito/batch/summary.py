@@ -1,7 +1,7 @@
 """The table and the report of an output folder, streamed from its journal so that resumed runs get them whole."""
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
@@ -80,11 +80,12 @@ def write_summary(
 
 def _one_for_each_file(journal: Journal) -> Iterable[str]:
     """A file that was given again by way of another folder has results under two names. The latest count."""
-    best: dict[str, tuple[object, ...]] = {}
-    for entry in filter(None, map(journal.first, journal.names())):
-        file, *_, time = entry.stamp or (entry.name, 0)
+    stems = {name: name.rpartition("/")[2].partition(".")[0] for name in journal.names()}
+    uses, best = Counter(stems.values()), dict[str, tuple[object, ...]]()
+    for entry in filter(None, (journal.first(name) for name, stem in stems.items() if uses[stem] > 1)):
+        file, _, time = entry.stamp
         best[file] = max(best.get(file, ()), (entry.finished, time, entry.name))
-    return (str(each[-1]) for each in best.values())
+    return [name for name, stem in stems.items() if uses[stem] == 1] + [str(each[-1]) for each in best.values()]
 
 
 def _apart(cards: Iterable[_Card]) -> list[_Card]:
