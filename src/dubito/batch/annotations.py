@@ -122,7 +122,7 @@ def _by_name(file: Path, listed: dict[PurePosixPath, Any], images: Sequence[Entr
             by_end[end].append(id)
     claims: dict[Any, list[tuple[int, Entry]]] = defaultdict(list)
     for entry in images:
-        if end := next((each for each in _ends(Path(entry.source).absolute().parts) if each in by_end), None):
+        if end := next((each for each in _ends(Path(entry.source).absolute().parts) if each in by_end), ()):
             if len(by_end[end]) > 1:
                 raise DubitoError(
                     f"{file} lists several images like {entry.source}; keep them in the folders it names."

@@ -16,7 +16,7 @@ from dubito.batch.detections import Numbering, listed, own_id
 from dubito.batch.failures import HOPELESS_START
 from dubito.batch.job import Job, Pending, is_lead_in
 from dubito.batch.journal import Entry, Row
-from dubito.batch.results import DETECTIONS, OVERLAY_MARK, UNLISTED, ResultsFolder, map_names, picture_name
+from dubito.batch.results import DETECTIONS, UNLISTED, ResultsFolder, map_names, picture_name
 from dubito.batch.steady import first_pixels, readable
 from dubito.batch.summary import write_summary
 from dubito.core.background import done_behind
@@ -26,7 +26,7 @@ from dubito.core.objects import SURE, ObjectPrediction
 from dubito.core.opencv import cv2
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.data.class_matching import ModelClasses
-from dubito.data.layouts.listing import NIFTI_MAPS
+from dubito.data.layouts.listing import NIFTI_MAPS, OVERLAY_MARK
 from dubito.data.video import Frame, VideoReader, VideoWriter
 from dubito.data.volumes import Pixels, nifti_like, size_of
 from dubito.predictor.inputs import read_for, run_on

@@ -16,12 +16,11 @@ from dubito.core.errors import DubitoError
 from dubito.core.files import check_writable, identity, is_within, refuse_replacing, replacing, resume_folder
 from dubito.core.settings import still_holds
 from dubito.data.files import Input, find_inputs, is_nifti
-from dubito.data.layouts.listing import NIFTI_MAPS, OVERLAY, SETTINGS
+from dubito.data.layouts.listing import NIFTI_MAPS, OVERLAY, SETTINGS, has_overlay_mark
 from dubito.data.video_parts import join_videos
 
 REPORT, SUMMARY, PROOFREADING = "report.html", "summary.csv", "proofreading.csv"
 DETECTIONS, IDS, UNLISTED = "detections.json", "detections.ids.json", "detections.unlisted.json"
-OVERLAY_MARK = b"dubito predict"
 _OF_OBJECTS = {"detection": [DETECTIONS, IDS, UNLISTED], "instances": [DETECTIONS, IDS, UNLISTED, PROOFREADING]}
 _JOURNAL = ".dubito-journal.jsonl"
 _OVERWRITING = "overwriting"  # so that a stopped run with --overwrite goes on when it is repeated
@@ -218,10 +217,7 @@ def users_inputs(paths: Sequence[Path], exclude: Path | None = None) -> list[Inp
 
 def _is_overlay(path: Path, folders: Sequence[Path]) -> bool:
     """By its own mark, for when the journal that listed it is damaged."""
-    if not (path.name.endswith(OVERLAY) and path.is_file() and any(is_within(path, each) for each in folders)):
-        return False
-    with path.open("rb") as file:
-        return OVERLAY_MARK in file.read(256)
+    return path.name.endswith(OVERLAY) and any(is_within(path, each) for each in folders) and has_overlay_mark(path)
 
 
 def _agree(name: str, *settings: Mapping[str, Any]) -> bool:
