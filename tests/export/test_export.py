@@ -75,7 +75,7 @@ def test_a_fitted_segmenter_at_a_size_that_needs_padding(path, quick_fits):
         return net.head(net.drop_channels(features + F.interpolate(net.conv(F.avg_pool2d(features, 2)), None, 2)))
 
     data = [(nets.images(8, 32, 32), nets.images(8, 32, 32).argmax(1))]
-    predictor = dubito.wrap(nets.Custom(needs_even_sides), "segmentation", samples=2).fit(data).calibrate(data)
+    predictor = dubito.wrap(nets.Custom(needs_even_sides), "segmentation", samples=2).fit([-data[0][0]]).calibrate(data)
     assert exported(predictor, path, nets.images(1, 21, 27)) == [*CLASSES, "risk", "novelty", "image_novelty"]
 
 
@@ -150,6 +150,14 @@ def test_the_default_graph_resizes_all_but_the_models_own_input(path):
     assert_matches(outputs_of(path, normalised), predictor.predict(photo[0].numpy()))
 
 
+def test_an_enlarged_map_keeps_its_detail(path):
+    model = nn.Sequential(nets.segmenter(1), nn.Upsample(size=(40, 48)))
+    predictor = dubito.wrap(model, "regression", samples=2, size=(20, 24))
+    dubito.export(predictor, path, preprocess=True)
+    for pixels in (photos(1, 20, 24), photos(1, 80, 96)):
+        assert_matches(outputs_of(path, pixels), predictor.predict(pixels[0].numpy()))
+
+
 def opening_for(pixel_type, size=None, **settings):
     hints = Hints(preprocess=Preprocess((16, 22), **settings))
     intake = intake_of(dubito.wrap(nets.classifier(), "classification", hints=hints), size, 1, pixel_type, None)
@@ -168,6 +176,7 @@ def opening_for(pixel_type, size=None, **settings):
         {"crop": 0.9, "crop_mode": "floor"},
         {"crop": 0.9, "crop_mode": "squash"},
         {"crop": 0.9, "crop_mode": "border", "bgr": True},
+        {"crop": 1.0, "crop_mode": "pad"},
         {"crop": 1.3},
     ],
 )

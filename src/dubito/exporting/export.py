@@ -116,12 +116,11 @@ def checked_graph(
     scale = session_of(first.SerializeToString())
     check_opening(scale, intake)
     expected = predictor(intake.for_model(scale(images)[0]), seed=seed)
-    has_maps = intake.resizes and bool(expected.map_size)
-    join(first, model, intake, [name for name in names if has_maps and name != "image_novelty"])
+    join(first, model, intake, expected)
     if predictor.class_names:
         model.metadata_props.add(key="class_names", value=json.dumps(list(predictor.class_names)))
     data = model.SerializeToString()
-    if has_maps:
-        expected = expected.resized(images.shape[1:3] if pixel_type else images.shape[2:])
+    if intake.resizes:
+        expected = expected.resized(expected.size_for(images.shape[1:3] if pixel_type else images.shape[2:]))
     check_outputs(session_of(data)(images), named_outputs(expected))
     return CheckedGraph(data, names, intake)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from dubito.core.prediction import Prediction
 from dubito.data.preprocess import Preprocess
 from dubito.exporting.intake import Intake
 
@@ -104,7 +105,7 @@ def _before_crop(nodes: _Nodes, source: str, preprocess: Preprocess) -> str | li
     if preprocess.crop_mode == "squash":
         return frame
     scales = nodes.add("Div", np.array(frame, float), source)
-    if preprocess.crop_mode == "border":
+    if preprocess.crop_mode in ("border", "pad"):
         lengths = nodes.add("Round", nodes.add("Mul", source, nodes.add("ReduceMin", scales)))
         return nodes.add("Max", nodes.whole(lengths), 1)
     return nodes.whole(nodes.add("Add", nodes.add("Mul", source, nodes.add("ReduceMax", scales)), 1e-6))
@@ -125,9 +126,15 @@ def _framed(nodes: _Nodes, pixels: str, size: str | list[int], intake: Intake) -
     return nodes.add("Slice", pixels, start, nodes.add("Add", start, working), [2, 3])
 
 
-def join(first: ModelProto, model: ModelProto, intake: Intake, maps: Collection[str]) -> None:
-    """Put ``first`` before ``model``, and bring the outputs that are ``maps`` to the size of the input."""
-    graph, nodes, inner = model.graph, _Nodes("closing"), {name: f"{name}_at_working_size" for name in maps}
+def join(first: ModelProto, model: ModelProto, intake: Intake, like: Prediction) -> None:
+    """Put ``first`` before ``model``, whose outputs are ``like`` that, and resize its maps as ``predict`` does."""
+    graph, nodes = model.graph, _Nodes("closing")
+    maps = [each.name for each in graph.output if each.name != "image_novelty" and intake.resizes and like.map_size]
+    inner, size = {name: f"{name}_at_working_size" for name in maps}, nodes.size_of(intake)
+    if maps and like.is_enlarged:  # see result_size
+        is_finer = nodes.add("GreaterOrEqual", np.array(like.map_size, float), nodes.add("Mul", nodes.real(size), 1.2))
+        keeps_detail = nodes.add("Equal", nodes.add("ReduceMin", nodes.whole(is_finer)), 1)
+        size = nodes.add("Where", keeps_detail, like.map_size, size)
     for node in graph.node:
         for ends in (node.input, node.output):
             ends[:] = [inner.get(name, name) for name in ends]
@@ -135,7 +142,7 @@ def join(first: ModelProto, model: ModelProto, intake: Intake, maps: Collection[
         value.name = inner.get(value.name, value.name)
     for output in graph.output:
         if output.name in maps:
-            _add_resized(nodes, output, inner[output.name], intake)
+            _add_resized(nodes, output, inner[output.name], size)
     del graph.input[:]
     graph.input.extend(first.graph.input)
     needed, kept = {output.name for output in graph.output}, []
@@ -147,13 +154,13 @@ def join(first: ModelProto, model: ModelProto, intake: Intake, maps: Collection[
     graph.node.extend(reversed(kept))
 
 
-def _add_resized(nodes: _Nodes, output: ValueInfoProto, source: str, intake: Intake) -> None:
-    *leading, height, width = output.type.tensor_type.shape.dim
-    height.dim_param, width.dim_param = "height", "width"
+def _add_resized(nodes: _Nodes, output: ValueInfoProto, source: str, size: str) -> None:
+    axes = output.type.tensor_type.shape.dim
+    *lengths, height, width = (each.dim_value for each in axes)
+    axes[-2].dim_param, axes[-1].dim_param = "map_height", "map_width"
     if output.name == "labels":
         nodes.add("ArgMax", "probs", axis=1, keepdims=0, name=output.name)
         return
-    lengths, size = [each.dim_value for each in leading], nodes.size_of(intake)
-    planes = nodes.add("Reshape", source, [1, -1, *intake.shape[2:]])
+    planes = nodes.add("Reshape", source, [1, -1, height, width])
     planes = nodes.resized(planes, [1, int(np.prod(lengths))], size, mode="linear")
     nodes.add("Reshape", planes, nodes.add("Concat", lengths, size, axis=0), name=output.name)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dubito.core.maps import Maps, Region
+from dubito.core.maps import Maps, Region, result_size
 from dubito.runners.fast import FastRunner
 from dubito.runners.forward import Forward
 from dubito.runners.layout import call_plainly
@@ -46,7 +46,7 @@ class ExportRunner(FastRunner):
         held: list[Maps] = []
         for draw, maps in enumerate(self._each_draw(self._split, forward), 1):
             dense = forward.task.is_dense(maps.shape[1:], forward.images.shape)
-            held.append(maps.resized(forward.images.shape[2:]) if dense else maps)
+            held.append(maps.resized(result_size(maps.shape[3:], forward.images.shape[2:])) if dense else maps)
             if draw == forward.samples or (len(held) + 1) * torch.Size(held[0].shape).numel() > _GROUP_VALUES:
                 yield _Untiled(torch.cat([each.values for each in held]), held[0].resizes)
                 held = []
