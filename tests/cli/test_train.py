@@ -69,12 +69,16 @@ def test_multitask(run, data):
 def test_classification_keeps_a_tenth_back(run, tmp_path):
     for seed in range(24):
         (folder := tmp_path / "data" / ("cold", "warm")[seed % 2]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.full((16, 16, 3), (200, 90, seed) if seed % 2 else (seed, 90, 200), "uint8")).save(
-            folder / f"{seed}.png"
-        )
+        pixels = np.full((16, 16, 3), (200, 90, seed) if seed % 2 else (seed, 90, 200), "uint8")
+        Image.fromarray(pixels + np.eye(16, dtype="uint8")[..., None]).save(folder / f"{seed}.png")
     assert "a tenth is kept back" in run("train --data data --out run --epochs 10")
     p = dubito.load("run")
-    assert p.class_names[p.predict(tmp_path / "data/warm/1.png").labels] == "warm" and p.calibration
+    assert p.class_names[p.predict(tmp_path / "data/warm/1.png").labels] == "warm" and p.calibration.risk
+    # The tenth that a second run keeps back was trained on by a first run without one.
+    run("train --data data --out all --epochs 1 --val-split none")
+    for source, has_risk in (("run", True), ("all", False)):
+        run(f"train --data data --out next --epochs 1 --start-from {source} --overwrite")
+        assert bool(dubito.load("next").calibration.risk) == has_risk
 
 
 @pytest.mark.parametrize(
@@ -87,6 +91,9 @@ def test_classification_keeps_a_tenth_back(run, tmp_path):
         (f"{SMALL} --freeze trunk", "'trunk' names no module"),
         (f"{SMALL} --preset fast", "no preset 'fast'"),
         ("--rendered 3", "11 classes"),
+        ("--data missing --learning-rate 0", "learning_rate is 0"),
+        ("--data missing --start-from ./run --overwrite", "that it starts from"),
+        ("--data missing --out data/val/masks/20.png/run", "is a file"),
     ],
 )
 def test_mistakes_are_named(run, data, options, message):

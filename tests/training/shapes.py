@@ -18,8 +18,12 @@ def square(seed, side=32):
     return np.array([[30, 30, 200], [200, 30, 30]], np.uint8)[mask], mask
 
 
-def squares(count):
-    return [Example(*square(seed), str(seed)) for seed in range(count)]
+def squares(count, first=0):
+    """Each is marked in a corner, so that no two are the same image."""
+    examples = [Example(*square(seed), str(seed)) for seed in range(first, first + count)]
+    for seed, each in enumerate(examples, first):
+        each.image[0, 0, 1] = seed
+    return examples
 
 
 def net(noisy=True):

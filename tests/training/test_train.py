@@ -75,7 +75,7 @@ def test_two_processes_take_the_steps_of_one_with_twice_the_batch(tmp_path):
 
 def test_the_best_epoch_is_kept_and_calibrated_and_the_model_is_left_alone(tmp_path):
     # The held-out labels are the opposite, so every step of learning makes them worse.
-    val = [Example(each.image, 1 - each.target, each.source) for each in squares(3)]
+    val = [Example(each.image, 1 - each.target, each.source) for each in squares(3, 50)]
     model, state = net(), torch.get_rng_state()
     before = copy.deepcopy(model.state_dict())
     p = dubito.train(model, squares(8), "segmentation", val=val, out=tmp_path, epochs=8, learning_rate=0.02)
@@ -122,4 +122,4 @@ def test_a_variance_head_learns_the_true_noise(noise):
     p = dubito.train(nn.Conv2d(2, 2, 1), list(zip(inputs, targets, strict=True)), "regression", epochs=50, **options)
     assert (p(inputs).aleatoric[:, 0].log() - inputs[:, 1]).abs().mean() < 0.1
     assert dubito.evaluate(p, [(inputs, targets)])["auce"] < 0.015
-    assert p.calibrate([(inputs, targets)]).calibration.scale[0] == pytest.approx(1, abs=0.05)
+    assert p.calibrate([(inputs.flip(2), targets.flip(1))]).calibration.scale[0] == pytest.approx(1, abs=0.05)

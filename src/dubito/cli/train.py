@@ -11,7 +11,6 @@ from dubito.cli.options import (
     Data,
     Device,
     IgnoreIndex,
-    Overwrite,
     PixelRange,
     Seed,
     Size,
@@ -19,16 +18,16 @@ from dubito.cli.options import (
     finish_starting,
     parse_numbers,
     parse_size,
-    refuse_existing,
 )
 from dubito.core.errors import DubitoError
+from dubito.core.files import check_writable, locked, same_file
 
 if TYPE_CHECKING:
     from dubito.data.joined import JoinedSplit
     from dubito.data.layouts import Split
     from dubito.training.loop import Step
 
-_TASKS = ("classification", "segmentation", "depth", "multitask", "detection", "instances", "vae")
+_TASKS = ("classification", "segmentation", "depth", "regression", "multitask", "detection", "instances", "vae")
 _FEWEST_TO_HOLD_BACK = 20
 
 
@@ -78,40 +77,57 @@ def train(
     ignore_index: IgnoreIndex = None,
     device: Device = None,
     seed: Seed = 0,
-    overwrite: Overwrite = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a finished run, or an unfinished one that differs from this.")
+    ] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on although the data, the starting weights or the code have changed.")
+    ] = False,
 ) -> None:
     """Train a model with dropout on a labelled folder, and calibrate it. Run it again to go on after a stop."""
-    from dubito.checkpoints.folder import MANIFEST
-    from dubito.core.processes import is_first_process
+    from torch import nn
+
+    from dubito.core.processes import is_first_process, own_device
     from dubito.data.layouts import Split
+    from dubito.predictor.loading import load
+    from dubito.predictor.wrap import on_device
     from dubito.training import choices, unlabelled
     from dubito.training.plans import labelled_plan
-    from dubito.training.progress import can_resume
+    from dubito.training.progress import PLOTS
+    from dubito.training.recipe import recipe_for
     from dubito.training.train import train as run
 
     finish_starting()
-    refuse_existing(out / MANIFEST, overwrite or can_resume(out))
-    if task not in (None, "regression", *_TASKS):
+    if task not in (None, *_TASKS):
         raise DubitoError(f"There is no task {task!r}; use {', '.join(_TASKS)}.")
     task, working = "regression" if task == "depth" else task, _image_size(size) if size else None
     black_and_white = parse_numbers(pixel_range) if pixel_range else None
+    given: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
+    given |= {"balance": balance, "overlap": overlap, "augment": augment, "flip": flip, "frozen": freeze}
+    given |= {"crop": crop and _image_size(crop), "precision": precision}
+    given = {name: value for name, value in given.items() if value is not None}
+    # All that can be refused without the data is refused before that is read.
+    recipe_for("segmentation", preset, **given)
+    on_device(nn.Identity(), own_device(best_device(device)))
+    if is_first_process():
+        _check_place(out, overwrite, start_from)
+    source, is_held_back = load(start_from) if start_from else None, False
     if task == "vae":
-        if pixel_range:
-            raise DubitoError("A VAE learns from 8-bit or full 16-bit images; leave --pixel-range out.")
-        plan = unlabelled.vae_plan(unlabelled.open_unlabelled(data, split), working)
+        plan = unlabelled.vae_plan(unlabelled.open_unlabelled(data, split, black_and_white, out / PLOTS), working)
     else:
-        examples, val = _opened(data, task, split, val_split, ignore_index, depth_scale, black_and_white)
+        examples, val, is_held_back = _opened(data, task, split, val_split, ignore_index, depth_scale, black_and_white)
         plan = labelled_plan(task or examples.task, examples, val, working, aleatoric, rendered)
     name = choices.usual_architecture(plan.task, plan.size, architecture, encoder is not None)
     settings = plan.settings | {"encoder": encoder, "width": width, "detail": detail, "dropout": dropout}
     model = choices.create(name, plan.outputs, pretrained and not start_from, seed, **settings)
     if plan.task == "regression" and isinstance(plan.data, Split):
-        choices.start_at_typical_depth(model, plan.data)
-    if start_from:
-        choices.start_from(model, start_from)
-    given: dict[str, Any] = plan.options | {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
-    given |= {"balance": balance, "overlap": overlap, "augment": augment, "flip": flip, "frozen": freeze}
-    given |= {"crop": crop and _image_size(crop), "precision": precision, "pixel_range": black_and_white}
+        choices.start_at_typical_values(model, plan.data)
+    if source:
+        choices.start_from(model, source.model)
+        # Its training images can be told from others only if it has a record of them, as this run will see them.
+        is_known = source.trained_on is not None and choices.sees_alike(source, plan.size, black_and_white)
+        given |= {"trained_on": source.trained_on, "held_out": is_known or not is_held_back}
+    given |= plan.options | {"pixel_range": black_and_white}
     with progress_bar("Training") as advance:
 
         def on_step(step: "Step") -> None:
@@ -128,6 +144,7 @@ def train(
             preset=preset,
             half=half,
             overwrite=overwrite,
+            resume=resume,
             on_step=on_step,
             size=plan.size,
             seed=seed,
@@ -135,9 +152,17 @@ def train(
             **{name: value for name, value in given.items() if value is not None},
         )
     if is_first_process():
-        if isinstance(plan.data, unlabelled.Unlabelled):
-            unlabelled.write_pictures(predictor, plan.data, out)
         print(predictor.describe(), *predictor.notes, f"Saved. Try: dubito predict IMAGE --model {out}", sep="\n")
+
+
+def _check_place(out: Path, overwrite: bool, start_from: str | None) -> None:
+    from dubito.training.progress import check_folder
+
+    check_writable(out, "folder")
+    if start_from not in (None, "street") and same_file(out, str(start_from)):
+        raise DubitoError(f"The run would replace the weights in {out} that it starts from; give another --out.")
+    with locked(out):
+        check_folder(out, overwrite)
 
 
 def _image_size(text: str) -> tuple[int, int]:
@@ -155,7 +180,8 @@ def _opened(
     ignore: int | None,
     scale: float | None,
     pixel_range: list[float] | None,
-) -> "tuple[Split | JoinedSplit, Split | JoinedSplit | None]":
+) -> "tuple[Split | JoinedSplit, Split | JoinedSplit | None, bool]":
+    """The examples to learn from, those to judge on, and whether the latter were held back from the former."""
     from dubito.core.processes import is_first_process
     from dubito.data.joined import JoinedSplit, open_joined
     from dubito.data.layouts import open_split
@@ -177,10 +203,10 @@ def _opened(
     split, val_split = split or usual_train, val_split or usual_val
     whole = opened(split)
     if val_split not in (None, "none", split):
-        return whole, opened(val_split)
+        return whole, opened(val_split), False
     if val_split == "none" or len(whole) < _FEWEST_TO_HOLD_BACK:
-        return whole, None
+        return whole, None, False
     if is_first_process():
         print("With no val split, a tenth is kept back to choose the epoch and to calibrate on.")
     kept, back = held_back(whole.first if isinstance(whole, JoinedSplit) else whole, 10)
-    return whole.subset(kept), whole.subset(back)
+    return whole.subset(kept), whole.subset(back), True

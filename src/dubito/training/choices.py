@@ -1,8 +1,10 @@
 """The model that ``dubito train`` builds for a data set."""
 
 import inspect
+import json
 import math
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,9 @@ from torch import nn
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.seeds import borrowed_generators
 from dubito.data.layouts import Split
+from dubito.data.preprocess import Preprocess
 from dubito.models import ARCHITECTURES
-from dubito.predictor.loading import load
+from dubito.predictor.predictor import Predictor
 
 DEFAULT_ENCODER = "mobilenetv3_large_100.ra_in1k"
 _SUITED = {
@@ -58,25 +61,26 @@ def create(architecture: str, outputs: int, pretrained: bool, seed: int, **setti
 
 
 @torch.no_grad()
-def start_at_typical_depth(model: nn.Module, split: Split) -> None:
+def start_at_typical_values(model: nn.Module, split: Split) -> None:
     """So that training need not first find the unit."""
-    depths = np.concatenate(
+    values = np.concatenate(
         [np.ravel(split[index].target) for index in range(0, len(split), math.ceil(len(split) / 16))]
     )
     bias = model.get_parameter("classifier.bias")
-    if np.isfinite(depths).any():
-        bias.copy_(torch.tensor([np.nanmean(depths), np.log(np.nanvar(depths) + 1e-6)][: len(bias)]))
+    if np.isfinite(values).any():
+        bias.copy_(torch.tensor([np.nanmean(values), np.log(np.nanvar(values) + 1e-6)][: len(bias)]))
 
 
-def start_from(model: nn.Module, source: str | Path) -> int:
-    """Copy every tensor of the same name and shape from a saved predictor, and count them."""
+def start_from(model: nn.Module, source: nn.Module) -> None:
+    """Copy every tensor of the same name and shape."""
     own = model.state_dict()
-    shared = {
-        name: each
-        for name, each in load(source).model.state_dict().items()
-        if name in own and each.shape == own[name].shape
-    }
+    shared = {name: each for name, each in source.state_dict().items() if name in own and each.shape == own[name].shape}
     if not shared:
-        raise DubitoError(f"{source} shares no layer with this architecture; choose the same encoder.")
+        raise DubitoError("--start-from shares no layer with this architecture; choose the same encoder.")
     model.load_state_dict(shared, strict=False)
-    return len(shared)
+
+
+def sees_alike(source: Predictor, size: tuple[int, int], pixel_range: Sequence[float] | None) -> bool:
+    """Whether an image becomes the same input for ``source`` as for a model that is made here."""
+    own = Preprocess(size, pixel_range=pixel_range)
+    return json.dumps(asdict(source.preprocess)) == json.dumps(asdict(own))

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dubito.core.errors import DivergedError
+from dubito.core.errors import DivergedError, DubitoError
+from dubito.core.memory import naming_lack_of_memory
 from dubito.core.modules import matching
 from dubito.core.seeds import borrowed_generators
 from dubito.training.objective import Objective
@@ -16,6 +17,7 @@ from dubito.training.recipe import Recipe
 from dubito.training.samples import Samples
 
 _ENCODER_SHARE, _TASK_WEIGHT_FACTOR = 0.25, 10
+_SMALLER = "lower --batch-size, --crop or --size (batch_size=, crop=, size=), and add --overwrite (overwrite=True)"
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,9 @@ class Loop:
         self.done, self.summed_loss = 0, 0.0
         self.optimizer = _optimizer(objective, self.frozen, self.recipe)
         self.rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.low_type = mixed_type(self.recipe.precision, self.device)
+        # In 16 bits a probability soon rounds to 1, and a mistake then has no gradient.
+        is_mixed = not (objective.reads_probs and self.recipe.precision == "auto")
+        self.low_type = mixed_type(self.recipe.precision, self.device) if is_mixed else None
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.low_type == torch.float16)
 
     def steps(self) -> Iterator[Step]:
@@ -66,7 +70,8 @@ class Loop:
             for images, targets in self.samples.batches(range(self.done, self.total), processes.rank, processes.count):
                 waited += time.perf_counter() - asked
                 epoch, within = divmod(self.done, self.per_epoch)
-                loss = self._step(module, images, targets)
+                with naming_lack_of_memory(images.shape, _SMALLER):
+                    loss = self._step(module, images, targets)
                 self.done, self.summed_loss = self.done + 1, loss + (self.summed_loss if within else 0.0)
                 ends_epoch = within + 1 == self.per_epoch or self.done == self.total
                 share = waited / (time.perf_counter() - start)
@@ -145,5 +150,7 @@ def _optimizer(objective: Objective, frozen: list[nn.Module], recipe: Recipe) ->
             factor = _ENCODER_SHARE if is_slow else 1 if name.startswith("model.") else _TASK_WEIGHT_FACTOR
             decay = recipe.weight_decay if parameter.ndim > 1 else 0.0
             groups.setdefault((recipe.learning_rate * factor, decay), []).append(parameter)
+    if not groups:
+        raise DubitoError("Every weight is frozen or needs no gradient; freeze less, or call model.requires_grad_().")
     listed = [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()]
     return torch.optim.SGD(listed, momentum=0.9) if recipe.optimizer == "sgd" else torch.optim.AdamW(listed, fused=True)

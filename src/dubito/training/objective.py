@@ -1,10 +1,13 @@
 """A model with its loss, as the one module that training steps through."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dubito.core.dispatch import Intercepted
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE, known
 from dubito.core.maps import Maps, resized
@@ -12,6 +15,8 @@ from dubito.core.processes import Processes
 from dubito.core.protocols import Task
 from dubito.nn.losses import median_frequency_weights, overlap_loss
 from dubito.nn.task_weights import LearnedTaskWeights
+from dubito.predictor.predictor import Predictor
+from dubito.runners.inspection import Inspection
 from dubito.tasks.classes import ClassTask
 from dubito.training.recipe import Recipe
 
@@ -20,7 +25,8 @@ class Objective(nn.Module):
     """Every mean is over the labelled values of all processes, so splitting a batch changes nothing.
 
     Args:
-        tasks: For each head; see ``Samples``.
+        heads: A predictor for each; see ``Samples``.
+        image: A batch of one, on which to see how the model's outputs are read.
         labels: The training masks, which are read only to balance the classes.
     """
 
@@ -28,15 +34,23 @@ class Objective(nn.Module):
 
     def __init__(
         self,
-        model: nn.Module,
-        tasks: Mapping[str, Task],
+        heads: Mapping[str, Predictor],
+        image: Tensor,
         recipe: Recipe,
         labels: Iterable[Tensor],
         processes: Processes,
     ) -> None:
         super().__init__()
-        self.model, self.tasks, self.recipe, self.processes = model, tasks, recipe, processes
+        self._plain = next(iter(heads.values())).plain()
+        tasks = {head: each.plain().forward_for(image).task for head, each in heads.items()}
+        self.model, self.tasks, self.recipe, self.processes = self._plain.model, tasks, recipe, processes
+        self._has_margins = self._plain.forward_for(image).margins is not None
+        self.reads_probs = any(getattr(task, "outputs", None) == "probs" for task in tasks.values())
         first = next(iter(tasks.values()))
+        self._activates_in_eval: bool | None = None
+        if isinstance(first, ClassTask) and first.outputs != "logits_log_var":
+            undeclared = self._plain.variant(task=replace(first, outputs=None)).forward_for(image).task
+            self._activates_in_eval = getattr(undeclared, "outputs", None) == "probs"
         self.register_buffer("class_weights", _class_weights(first, labels) if recipe.balance else None)
         kinds = {head: "classes" if isinstance(task, ClassTask) else "laplace" for head, task in tasks.items()}
         if recipe.task_weights is not None and recipe.task_weights.keys() != tasks.keys():
@@ -46,11 +60,17 @@ class Objective(nn.Module):
     def forward(self, images: Tensor, targets: Mapping[str, Tensor]) -> Tensor:
         if "images" in self.tasks:  # a VAE's loss runs its encoder and its decoder itself
             return self._mean(*self.model.loss(images))[0]  # type: ignore[operator]
-        output, losses, counts = self.model(images), {}, {}
+        # A map without padding lies over the middle of its input, so the input is mirrored as it is in prediction.
+        margins = self._plain.forward_for(images).margins if self._has_margins else None
+        given = margins.mirrored(images) if margins else images
+        output = self.model(given) if self._activates_in_eval is None else self._inspected(given)
+        losses, counts = {}, {}
         with torch.autocast(images.device.type, enabled=False):
             for head, task in self.tasks.items():
                 if task.has_likelihood:
-                    losses[head], counts[head] = self._loss(task, task.select(output, images).float(), targets[head])
+                    selected = task.select(output, given).float()
+                    selected = margins.over(selected, images.shape[2:]) if margins else selected
+                    losses[head], counts[head] = self._loss(task, selected, targets[head])
                 else:
                     losses[head], counts[head] = self._mean(*self.model.loss(output, targets[head]))  # type: ignore[operator]
         labelled = {head: loss for head, loss in losses.items() if counts[head]}
@@ -58,6 +78,18 @@ class Objective(nn.Module):
             return self.learned_weights(labelled)
         weights = self.recipe.task_weights or dict.fromkeys(losses, 1.0)
         return torch.stack([weights[head] * loss for head, loss in losses.items()]).sum()
+
+    def _inspected(self, images: Tensor) -> Any:
+        """The first step's output. Many models add their sigmoid or softmax only in evaluation mode."""
+        (head, task), inspection = next(iter(self.tasks.items())), Inspection()
+        inspection.saw_input(images)
+        with inspection.watching(self.model), Intercepted(inspection.run):
+            output = self.model(images)
+            inspection.saw_output(task.select(output, images), False)
+        if isinstance(task, ClassTask) and inspection.gives_probs != self._activates_in_eval:
+            self.tasks[head] = replace(task, outputs="probs" if inspection.gives_probs else "logits")
+        self._activates_in_eval = None
+        return output
 
     def _mean(self, total: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
         total, count = self.processes.summed(torch.stack([total, count.to(total)]))

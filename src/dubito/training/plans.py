@@ -16,7 +16,7 @@ from dubito.data.render import render_drive
 from dubito.data.volumes import is_volume
 from dubito.models.yolo import fitted_anchors
 from dubito.posteriors.parts.course import PIXELS_PER_OBSERVATION
-from dubito.training.samples import Item, Items
+from dubito.training.items import Item, Items
 from dubito.training.targets import OBJECT_HEADS, SOURCES, as_objects
 
 # Drives below this seed are never trained on, so demos and tests can use them.
@@ -53,6 +53,7 @@ def labelled_plan(
         )
     parts = (part for split in filter(None, (data, val)) for part in getattr(split, "parts", {"": split}).values())
     classes, first = max(part.check() for part in parts), data.first if isinstance(data, JoinedSplit) else data
+    classes = len(first.class_names) if first.class_names else classes  # val's are matched to these by name
     plan = Plan(task, data, size or working_size(data), 1 if task == "regression" else classes)
     plan.options = {"val": val, "class_names": first.class_names, "palette": first.palette}
     if aleatoric and task in ("multitask", "instances"):

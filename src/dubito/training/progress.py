@@ -12,17 +12,29 @@ from torch import Tensor
 
 from dubito.checkpoints.folder import MANIFEST, read_folder, write_folder
 from dubito.core.errors import DubitoError
-from dubito.core.files import replacing
+from dubito.core.files import check_writable, replacing
 from dubito.report.charts import Chart, chart
+from dubito.report.latents import PICTURES
 from dubito.report.table import write_csv
 from dubito.training.loop import Loop, Step, under
 
 RESUME, CURVES, PLOTS = ".dubito-resume", "curves.csv", "curves"
 _SECONDS_BETWEEN_SAVES = 120
+_ANEW = "choose another folder, or start anew with --overwrite (overwrite=True)"
 
 
 def can_resume(out: Path) -> bool:
     return (out / RESUME / MANIFEST).is_file()
+
+
+def check_folder(out: Path, overwrite: bool) -> None:
+    check_writable(out, "folder")
+    for name in (MANIFEST, CURVES):
+        check_writable(out / name, "file")
+    for name in (PLOTS, RESUME):
+        check_writable(out / name, "folder")
+    if not (overwrite or can_resume(out)) and any((out / each).exists() for each in (MANIFEST, CURVES, PLOTS)):
+        raise DubitoError(f"{out} already holds a predictor or curves; {_ANEW}.")
 
 
 class Progress:
@@ -30,24 +42,68 @@ class Progress:
 
     Args:
         settings: All that must be the same for a run to go on.
+        inputs: Fingerprints of what the run started from. They may also differ where nothing that matters has changed.
         save: Writes the predictor as it is now.
     """
 
-    def __init__(self, loop: Loop, out: Path | None, settings: dict[str, Any], save: Callable[[Path], None]) -> None:
-        self.loop, self.out, self.settings, self.save = loop, out, json.loads(json.dumps(settings)), save
+    def __init__(
+        self,
+        loop: Loop,
+        out: Path | None,
+        settings: dict[str, Any],
+        inputs: dict[str, Any],
+        save: Callable[[Path], None],
+    ) -> None:
+        self.loop, self.out, self.save = loop, out, save
+        self._run = json.loads(json.dumps({"settings": settings, "inputs": inputs}, default=lambda each: each.tolist()))
         self.rows: list[dict[str, float]] = []
         self.best: dict[str, Tensor] = {}
         self.least_error, self._saved_at = math.inf, time.monotonic()
 
-    def resume(self) -> None:
+    def goes_on(self, overwrite: bool, resume: bool) -> bool:
+        """Whether the folder holds this very run, unfinished. Another is refused, unless it is to be overwritten."""
         if not (self.out and can_resume(self.out)):
-            return
+            return False
+        try:
+            saved, tensors = read_folder(self.out / RESUME)
+            changed = {
+                part: [name for name, value in values.items() if saved.get(part, {}).get(name) != value]
+                for part, values in self._run.items()
+            }
+            if not (changed["settings"] or self._is_whole(saved, tensors)):
+                raise ValueError
+        except (ValueError, KeyError, TypeError, AttributeError):
+            refusal = f"The progress of the run in {self.out} is damaged; {_ANEW}."
+        else:
+            unfinished = f"{self.out} holds an unfinished run with"
+            if changed["settings"]:
+                refusal = f"{unfinished} another {changed['settings'][0]}; repeat its settings to go on, {_ANEW}."
+            elif changed["inputs"] and not resume:
+                refusal = (
+                    f"{unfinished} other {changed['inputs'][0]}; go on from its saved state all the same with --resume "
+                    f"(resume=True), {_ANEW}."
+                )
+            else:
+                return True
+        if overwrite:
+            return False
+        raise DubitoError(refusal)
+
+    def _is_whole(self, saved: dict[str, Any], tensors: dict[str, Tensor]) -> bool:
+        """The checksum is of the tensors alone."""
+        done, rows, blank = saved["loop"]["done"], saved["rows"], self.loop.state()
+        return (
+            saved["loop"].keys() == blank[0].keys()
+            and tensors.keys() >= blank[1].keys()
+            and done in range(1, self.loop.total + 1)
+            and len(rows) == (math.ceil if done == self.loop.total else math.floor)(done / self.loop.per_epoch)
+            and all(row.keys() >= {"epoch", "loss"} for row in rows)
+            and isinstance(saved["least_error"] + saved["loop"]["summed_loss"], float)
+        )
+
+    def restore(self) -> None:
+        assert self.out
         saved, tensors = read_folder(self.out / RESUME)
-        if changed := [name for name, value in self.settings.items() if saved["settings"].get(name) != value]:
-            raise DubitoError(
-                f"{self.out} holds an unfinished run with another {changed[0]}; repeat its settings to go on, choose "
-                "another folder, or overwrite it."
-            )
         self.loop.restore(saved["loop"], tensors)
         self.rows, self.least_error, self.best = saved["rows"], saved["least_error"], under("best.", tensors)
 
@@ -57,36 +113,51 @@ class Progress:
             self.rows.append({"epoch": step.epoch, "loss": step.loss, **(step.val or {})})
             is_best = error is None or error <= self.least_error or not self.best
             if is_best:
-                self.least_error = math.inf if error is None else error
-                self.best = {name: each.clone() for name, each in self.loop.objective.model.state_dict().items()}
+                self.least_error = math.inf if error is None or math.isnan(error) else error
+                weights = self.loop.objective.model.state_dict()
+                self.best = {name: each.to("cpu", copy=True) for name, each in weights.items()}
             # The state comes first: a folder with a predictor and no state is a finished run.
             self._write_state()
             if is_best and self.out:
                 self.save(self.out)
-            self._write_curves(with_plots=step.done == step.total)
+            self._write_curves()
         elif time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
             self._write_state()
 
-    def finish(self) -> None:
+    def finish(self, write_pictures: Callable[[Path], None]) -> None:
+        """The state goes last, so that a run that is killed in here comes back to write everything."""
         if self.out:
             self.save(self.out)
+            self._write_curves()
+            self._write_plots(self.out / PLOTS)
+            write_pictures(self.out / PLOTS)
+            for left_by_a_kill in self.out.glob(".tensors-*.partial"):
+                left_by_a_kill.unlink()
             (self.out / RESUME / MANIFEST).unlink()
             shutil.rmtree(self.out / RESUME)
 
     def _write_state(self) -> None:
         if self.out:
             values, tensors = self.loop.state()
-            saved = {"settings": self.settings, "loop": values, "rows": self.rows, "least_error": self.least_error}
+            saved = self._run | {"loop": values, "rows": self.rows, "least_error": self.least_error}
             write_folder(self.out / RESUME, saved, tensors | {f"best.{name}": each for name, each in self.best.items()})
             self._saved_at = time.monotonic()
 
-    def _write_curves(self, with_plots: bool) -> None:
+    def _write_curves(self) -> None:
+        """Any plots are of the curves that were there before, so they go."""
         if not self.out:
             return
+        if (self.out / CURVES).exists():
+            earlier = (self.out / CURVES).read_text(errors="replace").partition("\n")[0].split(",")
+            for plot in (self.out / PLOTS).glob("*.png"):
+                if plot.stem in earlier or plot.name in PICTURES:
+                    plot.unlink()
         write_csv(self.out / CURVES, list(self.rows[0]), self.rows)
+
+    def _write_plots(self, folder: Path) -> None:
         charts: list[Chart] = []
-        for name in list(self.rows[0])[1:] if with_plots else ():
+        for name in list(self.rows[0])[1:]:
             with chart(charts, name, "", "epoch", name) as axes:
                 axes.plot([row["epoch"] for row in self.rows], [row[name] for row in self.rows])
-            with replacing(self.out / PLOTS / f"{name}.png") as partial:
+            with replacing(folder / f"{name}.png") as partial:
                 partial.write_bytes(charts[-1].png)

@@ -1,8 +1,9 @@
 """Everything that decides how a model is trained."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from typing import Any
 
 from dubito.core.errors import DubitoError
@@ -11,7 +12,7 @@ _TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     # A mirrored digit or word is another class, or none.
     "classification": {"batch_size": 32, "zoom": (0.85, 1.2), "flip": False},
     "segmentation": {"crop": (256, 288), "zoom": (0.75, 1.55), "focus": 0.5, "overlap": 1.0, "settle": 0.1},
-    "regression": {"zoom": (1.0, 1.3)},
+    "depth": {"zoom": (1.0, 1.3)},
     "detection": {"crop": (384, 384), "zoom": (0.7, 1.4)},
     "instances": {"crop": (192, 192), "zoom": (0.7, 1.4)},
     "vae": {"batch_size": 64, "learning_rate": 2e-3, "weight_decay": 0.0, "augment": False},
@@ -21,6 +22,34 @@ _PUBLISHED = {"optimizer": "sgd", "batch_size": 4, "weight_decay": 5e-4, "balanc
 PRESETS: dict[str, dict[str, Any]] = {
     "segnet": _PUBLISHED | {"learning_rate": 1e-3, "steps": 60_000},
     "segnet_basic": _PUBLISHED | {"learning_rate": 0.1, "steps": 10_000},
+}
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and int(value) > 0
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Real) and 0 <= float(value) < math.inf
+
+
+def _is_positive(value: Any) -> bool:
+    return _is_weight(value) and value > 0
+
+
+def _is_pair(value: Any, holds: Callable[[Any], bool]) -> bool:
+    return isinstance(value, Sized) and isinstance(value, Iterable) and len(value) == 2 and all(map(holds, value))
+
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **dict.fromkeys(("epochs", "batch_size"), (_is_count, "a whole number above 0")),
+    **dict.fromkeys(("weight_decay", "overlap"), (_is_weight, "a number of at least 0")),
+    **dict.fromkeys(("focus", "settle"), (lambda value: _is_weight(value) and value <= 1, "a share from 0 to 1")),
+    "steps": (lambda value: value is None or _is_count(value), "a whole number above 0"),
+    "learning_rate": (_is_positive, "a number above 0"),
+    "seed": (lambda value: isinstance(value, Integral), "a whole number"),
+    "crop": (lambda value: value is None or _is_pair(value, _is_count), "(height, width) in pixels"),
+    "zoom": (lambda value: _is_pair(value, _is_positive) and value[0] <= value[1], "(least, most), such as (0.8, 1.2)"),
 }
 
 
@@ -39,6 +68,7 @@ class Recipe:
         crop: The size of a view, at most. By default the working size.
         focus: The share of views that are put over a rare class.
         settle: The last share of the steps, which sees whole images at nearly their own scale, as prediction will.
+        depth: The maps of a regression are distances from the camera, which a zoom divides and a mirror keeps.
         balance: Weigh classes by the median frequency over their own.
         overlap: The weight of the soft IoU loss, beside the cross-entropy.
         task_weights: Fixed weights for the heads of a multi-task model. By default they are learned.
@@ -59,6 +89,7 @@ class Recipe:
     flip: bool = True
     focus: float = 0.0
     settle: float = 0.0
+    depth: bool = False
     balance: bool = False
     overlap: float = 0.0
     task_weights: Mapping[str, float] | None = None
@@ -67,9 +98,9 @@ class Recipe:
         for name, allowed in (("optimizer", ("adamw", "sgd")), ("precision", ("auto", "float32", "bfloat16"))):
             if getattr(self, name) not in allowed:
                 raise DubitoError(f"{name} is {getattr(self, name)!r}; use {' or '.join(map(repr, allowed))}.")
-        for name in ("epochs", "steps", "batch_size", "learning_rate"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise DubitoError(f"{name} is {value}; give a number above 0.")
+        for name, (holds, wanted) in _RULES.items():
+            if not holds(value := getattr(self, name)):
+                raise DubitoError(f"{name} is {value!r}; give {wanted}.")
 
     def rate_at(self, step: int, total: int) -> float:
         """As a share of the learning rate."""
@@ -85,6 +116,13 @@ def recipe_for(task: str, preset: str | None = None, **changes: Any) -> Recipe:
     """The defaults of ``task``, or a published ``preset``, with these fields changed."""
     if preset is not None and preset not in PRESETS:
         raise DubitoError(f"There is no preset {preset!r}; use {' or '.join(map(repr, PRESETS))}.")
-    base = PRESETS[preset] if preset else _TASK_DEFAULTS[task]
+    if task not in (tasks := sorted({*_TASK_DEFAULTS, "regression"} - {"depth"})):
+        raise DubitoError(f"There is no task {task!r} to train for; use one of {', '.join(tasks)}.")
+    if task == "regression" and not changes.get("depth"):
+        # Nothing says what a mirror, a zoom or another light does to such values, so none is used unasked.
+        base = {"augment": any(changes.get(name) for name in ("zoom", "flip", "crop")), "flip": False}
+        base |= PRESETS.get(preset or "", {})
+    else:
+        base = PRESETS[preset] if preset else _TASK_DEFAULTS["depth" if task == "regression" else task]
     base = {name: value for name, value in base.items() if name != "steps" or "epochs" not in changes}
     return Recipe(**base | changes)

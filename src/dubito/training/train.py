@@ -1,33 +1,38 @@
 """``dubito.train``."""
 
-import math
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from dubito.checkpoints.folder import MANIFEST
-from dubito.core.errors import DubitoError
-from dubito.core.labels import known
-from dubito.core.modules import copied
+from dubito.checkpoints.digests import code_digest, weights_digest
+from dubito.core.errors import DubitoError, is_out_of_memory
+from dubito.core.files import check_writable
+from dubito.core.modules import matching
 from dubito.core.processes import joined_processes, own_device
-from dubito.evaluation.evaluate import evaluate
+from dubito.models.vae import VAE
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.saving import settings_of
-from dubito.predictor.wrap import on_device, wrap
+from dubito.predictor.wrap import eager_copy, on_device
+from dubito.report.latents import write_vae_pictures
+from dubito.training.heads import heads_of, judged, names_in, numbered_as
+from dubito.training.items import Items
 from dubito.training.loop import Loop, Step
 from dubito.training.objective import Objective
-from dubito.training.progress import CURVES, PLOTS, Progress, can_resume
+from dubito.training.progress import Progress, check_folder
 from dubito.training.recipe import Recipe, recipe_for
-from dubito.training.samples import Items, PlainBatches, Samples
-from dubito.training.targets import OBJECT_HEADS
+from dubito.training.samples import PlainBatches, Samples
+from dubito.training.survey import Outlines, Survey, Validation, validation
 
 _JUDGED_VALUES = 100_000_000  # of the images that are read to judge an epoch, or to learn novelty
+_PLOTTED = 500
 
 
 def train(
@@ -39,12 +44,15 @@ def train(
     out: str | PathLike[str] | None = None,
     preset: str | None = None,
     calibrate: bool = True,
+    held_out: bool = True,
+    trained_on: Tensor | None = None,
     half: bool = False,
     overwrite: bool = False,
+    resume: bool = False,
     on_step: Callable[[Step], None] = lambda step: None,
     **options: Any,
 ) -> Predictor:
-    """Train a copy of ``model``, and return it as a predictor, whose ``model`` it is.
+    """Train a float32 copy of ``model``, and return it as a predictor, whose ``model`` it is.
 
     Under ``torchrun`` or ``accelerate launch``, each process takes its part of every batch. The first alone judges,
     saves and calibrates, and only its predictor is the finished one.
@@ -53,113 +61,122 @@ def train(
         data: A split, or any sequence of examples; see ``Item``.
         task: ``"classification"``, ``"segmentation"``, ``"regression"``, ``"detection"``, ``"instances"``, ``"vae"``,
             or ``"multitask"`` for a model that returns a dict as ``MultiTaskFPN`` does. It predicts its first head.
-        val: Held-out data. The epoch that does best on it is kept, and calibrated on it.
+        val: Held-out data. The epoch that does best on it is kept, and calibrated on it. Images that are in ``data``
+            too give no coverage and no risk.
         out: A folder for the predictor and the curves. A run that was stopped there goes on exactly where it was.
         preset: A published recipe, ``"segnet"`` or ``"segnet_basic"``.
         calibrate: End with ``fit`` and, given ``val``, ``calibrate``.
+        held_out: False if ``model`` may have been trained on ``val`` before.
+        trained_on: That attribute of the predictor whose model this is, so that its training images are known too.
         half: Store the weights as float16.
-        overwrite: Start anew in a folder that holds a run.
+        overwrite: Replace a finished run, or an unfinished one that differs from this.
+        resume: Go on with an unfinished run although the data, the starting weights or the model's code have changed.
         options: The fields of ``Recipe``, and the options of ``wrap``.
     """
     folder = None if out is None else Path(out)
-    if (
-        folder
-        and not (overwrite or can_resume(folder))
-        and any((folder / each).exists() for each in (MANIFEST, CURVES, PLOTS))
-    ):
-        raise DubitoError(f"{folder} already holds a predictor or curves; give another folder, or overwrite it.")
-    if not len(data) or (val is not None and not len(val)):
+    if folder:
+        check_writable(folder, "folder")
+    if _is_empty(data, "data") or (val is not None and _is_empty(val, "val")):
         raise DubitoError("There are no examples to train or judge on; check the data.")
     changes = {each.name: options.pop(each.name) for each in fields(Recipe) if each.name in options}
-    model = on_device(copied(model), own_device(options.pop("device", None)))
-    heads = _heads(_channels_last(model), task, options)
-    recipe, predictor = recipe_for(task, preset, **changes), next(iter(heads.values()))
-    samples = Samples(data, predictor.preprocess, recipe, heads)
-    held_out = None if val is None else Samples(val, predictor.preprocess, recipe, heads)
-    first, most = next(iter(heads)), max(2, _JUDGED_VALUES // samples.plain_sample(0)[0].numel())
-    labels = (batch.labels() for batch in samples.plain(first, len(data)))
-    with joined_processes(predictor.device or torch.device("cpu")) as processes:
-        tasks = {head: each.task for head, each in heads.items()}
-        loop = Loop(Objective(model, tasks, recipe, labels, processes), samples)
-        settings = {"model": _fingerprint(model), "data": _fingerprint_of(samples), "processes": processes.count}
-        settings |= asdict(recipe) | {part: settings_of(predictor)[part] for part in ("task", "preprocess")}
-        progress = Progress(loop, folder, settings, lambda path: predictor.save(path, half=half))
-        if not overwrite:
-            progress.resume()
-        for step in loop.steps():
-            if processes.is_first:
-                metrics, error = _judged(heads, held_out, most) if held_out and step.ends_epoch else (None, None)
-                progress.after(step := replace(step, val=metrics), error)
-                on_step(step)
-    if processes.is_first:
-        model.load_state_dict(progress.best)
-        if calibrate and len(data) > 1:
-            _finish(predictor, samples.plain(first, most), held_out.plain(first, most) if held_out else None)
-        progress.finish()
+    is_depth = task == "regression" and getattr(data, "is_depth", False)
+    recipe, model = recipe_for(task, preset, **{"depth": is_depth} | changes), _copy(model, options.pop("device", None))
+    matching(model, recipe.frozen)
+    heads = heads_of(model, task, options)
+    first, predictor = next(iter(heads.items()))
+    names = tuple(predictor.class_names or ()) or names_in(data)
+    samples = Samples(numbered_as(data, names), predictor.preprocess, recipe, heads, task)
+    image = samples.plain_sample(0).image[None].to(predictor.device)
+    outlines, most = _outlines(heads, image), max(2, _JUDGED_VALUES // image.numel())
+    samples.margins = predictor.plain().forward_for(image).margins
+    if names and first in outlines and outlines[first][1].shape[1] == len(names):
+        predictor.class_names = names
+    with ExitStack() as lock:
+        with joined_processes(image.device) as processes:
+            if folder:
+                lock.enter_context(processes.locking(folder))
+                processes.from_first(lambda: check_folder(folder, overwrite))
+            seen, checked, inputs = Survey(samples, outlines, processes, "training data"), None, {}
+            earlier = [] if trained_on is None else [trained_on.cpu()]
+            predictor.trained_on = torch.cat([torch.from_numpy(seen.images()), *earlier]).sort().values
+            if val is not None:
+                survey = Survey(samples.of(numbered_as(val, names)), outlines, processes, "val data")
+                checked, inputs = validation(survey, seen, first, predictor.trained_on), survey.digests("val ")
+            inputs |= seen.digests("") | {"starting weights": weights_digest(model.state_dict())}
+            inputs |= {"code or settings in the model": code_digest(model)}
+            labels = (samples.plain_sample(index).targets[first][None] for index in range(len(data)))
+            loop = Loop(Objective(heads, image, recipe, labels, processes), samples)
+            settings = _settings(predictor, recipe) | {"number of processes": processes.count}
+            settings |= {"number of examples": len(data), "val": val is not None}
+            progress = Progress(loop, folder, settings, inputs, partial(predictor.save, half=half))
+            if processes.from_first(lambda: progress.goes_on(overwrite, resume)):
+                progress.restore()
+            for step in loop.steps():
+                if processes.is_first:
+                    is_judged = checked and step.ends_epoch
+                    metrics, error = judged(heads, checked.batches.at_most(most)) if is_judged else (None, None)  # type: ignore[union-attr]
+                    progress.after(step := replace(step, val=metrics), error)
+                    on_step(step)
+        if processes.is_first:
+            model.load_state_dict(progress.best)
+            if calibrate and len(data) > 1:
+                _calibrate(predictor, seen.batches(first), checked, held_out, most)
+            progress.finish(partial(_write_pictures, predictor, seen.batches(first)))
     return predictor
 
 
-def _finish(predictor: Predictor, train: PlainBatches, val: PlainBatches | None) -> None:
-    """Hours of training are not thrown away because there is too little to calibrate on."""
-    try:
-        predictor.fit(train, val)
-        if val:
-            predictor.calibrate(val)
-    except DubitoError as error:
-        predictor.notes = [*predictor.notes, f"It is not calibrated. {error}"]
+def _is_empty(data: Any, name: str) -> bool:
+    if isinstance(data, (str, Tensor, Mapping)) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise DubitoError(
+            f"{name} is a {type(data).__name__}; give a split or a sequence of examples, such as a loader's dataset."
+        )
+    return not len(data)
 
 
-def _channels_last(model: nn.Module) -> nn.Module:
+def _copy(model: nn.Module, device: str | torch.device | None) -> nn.Module:
+    if not isinstance(model, nn.Module) or (weight := next(model.parameters(), None)) is None:
+        raise DubitoError(f"Got a {type(model).__name__} with no weights to train; give one torch.nn.Module.")
+    model = on_device(eager_copy(model).float(), own_device(device, weight.device))
     for parameter in model.parameters():
-        if parameter.ndim == 4:
+        if parameter.ndim == 4 and not nn.parameter.is_lazy(parameter):
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
     return model
 
 
-def _heads(model: nn.Module, task: str, options: Mapping[str, Any]) -> dict[str, Predictor]:
-    if task in (*OBJECT_HEADS, "vae") and not hasattr(model, "loss"):
-        raise DubitoError(
-            f"A model for {task} brings its own loss, as GaussianYOLO does; train any other in your own loop."
-        )
-    if task == "vae":
-        return {"images": wrap(model, "regression", **options)}
-    if task != "multitask":
-        return {OBJECT_HEADS.get(task, ""): wrap(model, task, **options)}
-    if "heads" not in getattr(model, "config", {}):
-        raise DubitoError("A multi-task model lists the keys of its output in config['heads']; see MultiTaskFPN.")
-    of_values = {name: value for name, value in options.items() if name not in ("class_names", "palette")}
+def _outlines(heads: Mapping[str, Predictor], image: Tensor) -> Outlines:
+    """This also shows at once whether the model takes the data."""
+    predictions = {head: each.plain()(image) for head, each in heads.items()}
     return {
-        head: wrap(model, "segmentation", output_key=head, **options)
-        if head == "logits"
-        else wrap(model, "regression", output_key=head, noise="laplace", **of_values)
-        for head in model.config["heads"]  # type: ignore[index]
+        head: (each.task, predictions[head].map(lambda values: torch.zeros(()).expand(values.shape)))
+        for head, each in heads.items()
+        if each.task.has_likelihood and head != "images"
     }
 
 
-def _judged(heads: Mapping[str, Predictor], held_out: Samples, most: int) -> tuple[dict[str, float], float]:
-    """The headline metrics, and one error. Several heads' errors count by their ratios, whatever their units."""
-    metrics, errors = dict[str, float](), []
-    for head, predictor in heads.items():
-        batches = held_out.plain(head, most)
-        if len(heads) > 1 and not any(known(batch.labels()).any() for batch in batches):
-            continue
-        result = evaluate(predictor.plain(), batches)
-        key = next(
-            name
-            for name in ("map", "rmse", "miou" if predictor.task.name == "segmentation" else "accuracy")
-            if name in result
-        )
-        shown = (key,) if key in ("rmse", "map") else (key, "nll")
-        metrics |= {f"{head}_{name}".lstrip("_"): result[name] for name in shown}
-        errors.append(result[key] if key == "rmse" else 1 - result[key])
-    return metrics, math.prod(errors)
+def _settings(predictor: Predictor, recipe: Recipe) -> dict[str, Any]:
+    shapes = [(name, each.shape) for name, each in predictor.model.state_dict().items()]
+    parts = {part: settings_of(predictor)[part] for part in ("task", "preprocess")}
+    return {"model": zlib.crc32(repr(shapes).encode()), **asdict(recipe), **parts}
 
 
-def _fingerprint(model: nn.Module) -> int:
-    """Of its design: the weights are in the saved state."""
-    return zlib.crc32(repr([model, *(each.shape for each in model.state_dict().values())]).encode())
+def _calibrate(predictor: Predictor, train: PlainBatches, val: Validation | None, held_out: bool, most: int) -> None:
+    """Hours of training are not thrown away because there is too little to calibrate on."""
+    batches, held_out = val and val.batches.at_most(most), held_out and bool(val and val.is_held_out)
+    try:
+        predictor.fit(train.at_most(most), batches if held_out else None)
+        if batches:
+            predictor.calibrate(batches, held_out=held_out)
+    except DubitoError as error:
+        if is_out_of_memory(error):
+            raise  # the run's state stays, and a repeat comes straight back here
+        predictor.notes = [*predictor.notes, f"It is not calibrated. {error}"]
+    if val and not held_out:
+        predictor.notes.append("The model may have trained on val or on frames beside it; calibrate on other images.")
+    elif val and val.left_out:
+        predictor.notes.append(f"{val.left_out} of val are training images or frames beside them, and were left out.")
 
 
-def _fingerprint_of(samples: Samples) -> list[int]:
-    batches = samples.plain(samples.heads[0], 8)
-    return [len(samples.items), *(zlib.crc32(batch.labels().contiguous().numpy().tobytes()) for batch in batches)]
+def _write_pictures(predictor: Predictor, train: PlainBatches, folder: Path) -> None:
+    if isinstance(predictor.model, VAE):
+        images = torch.cat([batch.images for batch in train.at_most(_PLOTTED)])
+        write_vae_pictures(predictor.model, images.to(predictor.device), folder)
