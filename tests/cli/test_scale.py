@@ -210,6 +210,15 @@ def test_a_line_that_a_kill_cut_off_is_as_if_never_written(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["journal"]
 
 
+def test_a_line_that_is_damaged_but_still_json_is_dropped(tmp_path):
+    journal = Journal(tmp_path / "journal")
+    for name, total in (("a", 0.25), ("b", 0.5)):
+        journal.add(Entry(name, f"{name}.png", False, [], rows=[{"total": total}]))
+    journal.path.write_bytes(journal.path.read_bytes().replace(b"0.25", b"9.25"))
+    journal.read()
+    assert journal.names() == ["b"] and journal.is_damaged
+
+
 def test_the_report_shows_the_worst_of_many_and_stays_small(run, tiny, photo):
     run(f"predict {photo('a.png')} {tiny} --out out")
     (results := ResultsFolder(Path("out"))).read()

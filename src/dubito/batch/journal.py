@@ -2,6 +2,7 @@
 
 import json
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -10,6 +11,8 @@ from typing import Any
 
 from dubito.core.files import replacing
 from dubito.data.files import Input
+
+_CHECKSUM = b', "crc": '  # closes a line, since damage inside a number or a text would still be JSON
 
 Row = dict[str, Any]
 _Places = dict[str, dict[int, tuple[Path, int]]]  # by name and part: the file, and the offset in it
@@ -47,7 +50,7 @@ class Entry:
 class Journal:
     """Lines of JSON, of which only the places stay in memory. Each process appends to a file of its own.
 
-    A line that cannot be read is as if it had never been written, and ``is_damaged`` tells of it.
+    A damaged line is as if it had never been written, and ``is_damaged`` tells of it.
     """
 
     def __init__(self, path: Path) -> None:
@@ -88,7 +91,7 @@ class Journal:
         for _, (path, offset) in sorted(self._places.get(name, {}).items()):
             with path.open("rb") as file:
                 file.seek(offset)
-                yield Entry(**json.loads(file.readline()))
+                yield _entry(file.readline())
 
     def unbroken(self, name: str) -> Iterator[Entry]:
         """An input's entries from its start, up to the first that is unfinished or missing."""
@@ -125,11 +128,22 @@ class Journal:
 
 def _parsed(line: bytes) -> Entry | None:
     try:
-        entry = Entry(**json.loads(line))
+        entry = _entry(line)
     except (ValueError, TypeError):
         return None
-    return entry if isinstance(entry.name, str) and isinstance(entry.part, int) else None
+    start, has_checksum, _ = line.rpartition(_CHECKSUM)
+    return entry if not has_checksum or line == _closed(start) else None
+
+
+def _entry(line: bytes) -> Entry:
+    values = dict(json.loads(line))
+    values.pop("crc", None)
+    return Entry(**values)
 
 
 def _line(entry: Entry) -> bytes:
-    return json.dumps(vars(entry)).encode() + b"\n"
+    return _closed(json.dumps(vars(entry)).encode()[:-1])
+
+
+def _closed(start: bytes) -> bytes:
+    return b"%s%s%d}\n" % (start, _CHECKSUM, zlib.crc32(start))
