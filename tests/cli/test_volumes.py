@@ -101,7 +101,9 @@ def test_twelve_bits_with_their_range_are_the_same_picture(run, model):
 
 
 def test_a_tiff_packed_in_twelve_bits_knows_its_range(tmp_path):
-    tifffile.imwrite(tmp_path / "a.tif", np.array([[0, 4095]], np.uint16), bitspersample=12)
+    tifffile.imwrite(tmp_path / "a.tif", np.array([[0x0F00, 0xFF]], "<u2"), byteorder="<", metadata=None)  # 000 FFF
+    with tifffile.TiffFile(tmp_path / "a.tif", mode="r+b") as file:  # only a recent imagecodecs can pack them itself
+        file.pages[0].tags["BitsPerSample"].overwrite(12)
     assert read_image(tmp_path / "a.tif")[0, :, 0].tolist() == [0, 1]
 
 
