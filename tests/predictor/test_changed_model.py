@@ -50,6 +50,15 @@ def test_what_was_fitted_is_refused_once_the_code_computes_something_else(change
     assert dubito.load(tmp_path, nets.Custom(usual).bfloat16()).calibration
 
 
+def test_a_new_dropout_rate_and_a_change_in_any_member_count_too(tmp_path):
+    calibrated(nets.segmenter(rate=0.3)).save(tmp_path / "one")
+    calibrated([nets.Custom(usual), nets.Custom(usual)]).save(tmp_path / "two")
+    others = [nets.Custom(usual), nets.Custom(lambda net, x: -usual(net, x))]
+    for folder, model in (("one", nets.segmenter(rate=0.5)), ("two", others)):
+        with pytest.raises(DubitoError, match="code has changed"):
+            dubito.load(tmp_path / folder, model)
+
+
 def test_other_code_is_welcome_where_nothing_was_fitted(tmp_path):
     dubito.wrap(nets.Custom(usual), "segmentation").save(tmp_path)
     dubito.load(tmp_path, nets.Custom(lambda net, x: -usual(net, x)))
@@ -102,10 +111,10 @@ def compiled(module):
 def test_wrappers_make_no_difference_to_a_folder(tmp_path, quick_fits):
     each = world("segmentation")
     part = copy.deepcopy(each.model)
-    part.trunk, part.head = nn.DataParallel(part.trunk), nn.DataParallel(part.head)
+    part.trunk, part.head = nn.DataParallel(part.trunk), compiled(part.head)
     (predictor := fitted("segmentation", "laplace")).save(tmp_path / "plain")
     fitted("segmentation", "laplace", part).save(tmp_path / "part")
-    expected, part.head = predictor(IMAGES), compiled(part.head)
+    expected = predictor(IMAGES)
     for folder in ("plain", "part"):
         for model in (each.model, part, compiled(nn.DataParallel(each.model))):
             out = dubito.load(tmp_path / folder, model)(IMAGES)
@@ -145,7 +154,7 @@ def test_a_torchscript_model_is_saved_and_fingerprinted(tmp_path):
 
 def test_whatever_is_left_out_is_named(tmp_path):
     calibrated(model := nets.segmenter()).save(tmp_path)
-    with pytest.warns(UserWarning, match="calibration.* are left out.* saved rate"):
+    with pytest.warns(UserWarning, match="are left out: calibration.* saved rate"):
         assert "left out" in dubito.load(tmp_path, model, rate=0.5).explain(IMAGES)
 
 

@@ -98,6 +98,8 @@ class _Slots:
 
     def prefixes_in(self, state: State) -> list[str]:
         """Those under which ``state`` has most of the model's names."""
+        if state.keys() == self.state.keys():
+            return [""]
         wanted, found = set(map(plain_name, self.wanted)), Counter[str]()
         for name in state:
             starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]

@@ -12,6 +12,7 @@ from torch import nn
 
 from dubito import adapters, models
 from dubito.adapters.base import Hints
+from dubito.calibration.seen import joined
 from dubito.checkpoints.folder import MANIFEST
 from dubito.checkpoints.weights import load_weights, published_weights, read_weights
 from dubito.core.errors import DubitoError, first_line
@@ -51,7 +52,7 @@ def load(
         options: Those of ``wrap``. They replace what was saved.
     """
     if isinstance(name, (list, tuple)):
-        given = {"weights": weights, "num_classes": num_classes, "fitted": False} | _of_members(options)
+        given: dict[str, Any] = {"weights": weights, "num_classes": num_classes, "fitted": False} | _of_members(options)
         return _ensemble([load(each, model, **given) for each in name], options)
     if isinstance(name, nn.Module):
         return wrap(name, **options) if weights is None else load(weights, name, fitted=fitted, **options)
@@ -131,8 +132,7 @@ def _ensemble(members: Sequence[Predictor], options: dict[str, Any]) -> Predicto
     own |= {"task": first.task.name, **settings_of(first)["task"]["options"]}
     hints = Hints(first.task.name, first.preprocess, label_numbering=first.label_numbering)
     ensemble = wrap([each.model for each in members], hints=hints, **own | options)
-    seen = [each.trained_on for each in members if each.trained_on is not None]
-    ensemble.trained_on = torch.cat(seen) if seen else None
+    ensemble.trained_on = joined(each.trained_on for each in members)
     return ensemble
 
 

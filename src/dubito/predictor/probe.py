@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,13 @@ from dubito.core.errors import DubitoError
 from dubito.core.modules import input_channels, takes_volumes
 from dubito.core.protocols import Task
 from dubito.core.seeds import generator
+from dubito.nn.masks import Masks
+from dubito.nn.model_list import ModelList
+from dubito.posteriors.dropout import Dropout
 from dubito.posteriors.point import PointEstimate
 from dubito.predictor.predictor import Predictor
 from dubito.runners.forward import Forward
+from dubito.runners.survey import survey
 from dubito.runners.taps import Capture, Tap
 from dubito.tasks.objects import ObjectTask
 
@@ -30,15 +34,17 @@ class Probe:
     """Its field names are part of the saved format.
 
     Attributes:
-        values: From the output, and then from the features at each tap.
+        values: From the output, that of each model in a list, and then from the features at each tap.
         tolerances: For each, the relative error that rounding in float32 or the model's own randomness may cause.
         slack: The factor on them for the device and type that gave ``values``.
+        rates: Those of the model's own dropout, where a calibration depends on them: plain outputs do not show them.
     """
 
     shape: Sequence[int]
     values: Sequence[Tensor]
     tolerances: Sequence[float]
     slack: float
+    rates: Sequence[float] | None = None
 
     def holds_for(self, model: nn.Module, task: Task, taps: Sequence[Tap]) -> bool:
         """``task`` and ``taps`` are as they were saved."""
@@ -52,6 +58,9 @@ class Probe:
             for saved, now, tolerance in zip(self.values, found, self.tolerances, strict=True)
         )
 
+    def has_rates_of(self, predictor: Predictor) -> bool:
+        return self.rates is None or list(self.rates) == _rates(predictor, self.shape)
+
 
 def probe_of(predictor: Predictor) -> Probe | None:
     """None where no input that the model takes is known."""
@@ -62,7 +71,8 @@ def probe_of(predictor: Predictor) -> Probe | None:
             values = [each[:_OBJECTS].clone() if each.ndim == 2 else each for each in found]
             tolerances = [_LEAST_TOLERANCE + 3 * _error(*pair) for pair in zip(values, nudged, strict=True)]
             if all(map(math.isfinite, tolerances)):
-                return Probe(shape, values, tolerances, _slack(model))
+                rates = _rates(predictor, shape) if predictor.calibration else None
+                return Probe(shape, values, tolerances, _slack(model), rates)
     return None
 
 
@@ -83,13 +93,27 @@ def _shapes(predictor: Predictor) -> Iterator[list[int]]:
 
 
 def _outputs(model: nn.Module, task: Task, taps: Sequence[Tap], shape: Sequence[int], nudge: float = 0) -> list[Tensor]:
-    pattern, noise = (torch.from_numpy(generator(key).random(shape, "float32")) for key in (0, 1))
-    images = (4 * pattern - 2 + nudge * (4 * noise - 2)).to(*_place(model))
-    capture = Capture(taps)
-    output = Forward(model, task, PointEstimate(), images, int(nudge > 0), 1, captures=[capture])(0).cpu().float()
-    is_table = isinstance(task, ObjectTask) and output.ndim == 3
+    forward = Forward(model, task, PointEstimate(), _input(model, shape, nudge), seed=int(nudge > 0), samples=1)
+    passes = [replace(forward, captures=[capture := Capture(taps)])]
+    passes += [replace(forward, model=each) for each in list(model)[1:]] if isinstance(model, ModelList) else []
+    outputs = [each(0).cpu().float() for each in passes]
+    is_table = isinstance(task, ObjectTask) and outputs[0].ndim == 3
     features = (capture.features.get(tap, torch.zeros(1)).cpu() for tap in taps)
-    return [output[0].T if is_table else _some_of(output), *map(_some_of, features)]
+    return [*(each[0].T if is_table else _some_of(each) for each in outputs), *map(_some_of, features)]
+
+
+def _rates(predictor: Predictor, shape: Sequence[int]) -> list[float] | None:
+    model, dropout = predictor.model, predictor.posterior
+    if not isinstance(dropout, Dropout) or dropout.where == "head":
+        return None
+    own = replace(dropout, where="own") if dropout.where == "auto" else dropout
+    sites = survey(Forward(model, predictor.asked_task, own, _input(model, shape), seed=0, samples=1))
+    return [round(site.noise.rate, 6) for site in sites if isinstance(site.noise, Masks)]
+
+
+def _input(model: nn.Module, shape: Sequence[int], nudge: float = 0) -> Tensor:
+    pattern, noise = (4 * torch.from_numpy(generator(key).random(shape, "float32")) - 2 for key in (0, 1))
+    return (pattern + nudge * noise).to(*_place(model))
 
 
 def _some_of(values: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ class Renaming:
 
     def options(self, method: str, options: dict[str, Any]) -> dict[str, Any]:
         """Those options of a method that hold names which have changed."""
-        changed = {}
+        changed: dict[str, Any] = {}
         for option in _SITE_OPTIONS:
             if (value := options.get(option)) and value not in _SITE_WORDS:
                 # Dropout goes before a block, and other methods take the layers in it.

@@ -29,7 +29,7 @@ from dubito.tasks import TASKS
 from dubito.tasks.outputs import FIRST_THAT_FITS
 
 _AFRESH = "or open it without what was fitted, with --unfitted (fitted=False in Python), and fit again"
-_TITLES = {"posterior": "posterior", "novelty": "novelty", "calibration": "calibration, risk and conformal limits"}
+_TITLES = {"posterior": "posterior", "novelty": "novelty", "calibration": "calibration (with its risk and coverage)"}
 
 
 def restore(
@@ -53,7 +53,7 @@ def restore(
             predictor.task = replace(predictor.asked_task, **unset)  # type: ignore[type-var]
         # Code that dubito builds from changes only with a release, and the user's own at any time.
         if settings.get("probe") and ((is_given and kept) or _upgrades(settings, model)):
-            _check_code(model, folder, settings, tensors)
+            _check_code(predictor, folder, settings, tensors, "calibration" in kept)
         for part in kept & set(PARTS):
             setattr(predictor, part, rebuilt(settings[part], tensors))
         if "posterior" in kept:
@@ -126,11 +126,14 @@ def _upgrades(settings: dict[str, Any], model: nn.Module) -> str:
     return " and ".join(f"{name}=={then}" for name, then in settings["releases"].items() if now.get(name, then) != then)
 
 
-def _check_code(model: nn.Module, folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+def _check_code(
+    predictor: Predictor, folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor], is_calibrated: bool
+) -> None:
     task = TASKS[settings["task"]["name"]](**settings["task"]["options"])
     taps = [tap for part in ("novelty", "second_opinion") for tap in (settings[part] or {}).get("taps", ())]
-    if not rebuilt(settings["probe"], tensors).holds_for(model, task, rebuilt(taps, tensors)):
-        upgrades = _upgrades(settings, model)
+    probe, upgrades = rebuilt(settings["probe"], tensors), _upgrades(settings, predictor.model)
+    is_same = probe.holds_for(predictor.model, task, rebuilt(taps, tensors))
+    if not is_same or (is_calibrated and not probe.has_rates_of(predictor)):
         raise DubitoError(
             f"The model's code has changed since {folder} was saved: the same weights now give other outputs; "
             f"go back to {upgrades or 'the code that was fitted'}, {_AFRESH}."
@@ -153,8 +156,8 @@ def _still_valid(saved: dict[str, Any], predictor: Predictor) -> set[str]:
     if lost := [part for part in _TITLES if saved.get(part) and causes[part]]:
         options = dict.fromkeys(name for part in lost for name in causes[part])
         predictor.notes.append(
-            f"The {', '.join(_TITLES[part] for part in lost)} that were fitted are left out: they hold only for the "
-            f"saved {', '.join(options)}. Keep the saved settings, or fit again with these."
+            f"These fitted parts are left out: {', '.join(_TITLES[part] for part in lost)}. They hold only for the "
+            f"saved {', '.join(options)}; keep the saved settings, or fit again with these."
         )
         warnings.warn(predictor.notes[-1], stacklevel=1)
     return {part for part in LEARNED if saved.get(part) and not causes[part]}
