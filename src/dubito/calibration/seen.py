@@ -62,7 +62,7 @@ class RecordedBatches:
         self._passes.append(found := [])
         for batch in batches_of(self._loader):
             if not self._is_whole:
-                found.append(fingerprints(batch.images)[~_is_blank(batch.images)])
+                found.append(fingerprints(batch.images)[~is_blank(batch.images)])
             yield batch
         self._is_whole = True
 
@@ -123,7 +123,7 @@ def screened(loader: Iterable[Any], trained_on: Tensor) -> Screened:
     return Screened(loader, is_held_out, len(found), len(copies), len(clips), loose, strays)
 
 
-def _is_blank(images: Tensor) -> np.ndarray:
+def is_blank(images: Tensor) -> np.ndarray:
     """Empty slices and black frames are in every split of a data set, and tell nothing."""
     if images.ndim < 4:
         return np.zeros(len(images), bool)

@@ -16,6 +16,7 @@ from dubito.core.seeds import generator
 from dubito.data.corruptions import CORRUPTIONS
 from dubito.data.images import to_float, to_uint8
 from dubito.data.layouts import Example, Split
+from dubito.data.layouts.listing import SHIFT_TABLE
 from dubito.data.loader import batched
 from dubito.evaluation.walk import predicted
 from dubito.predictor.predictor import Predictor
@@ -25,7 +26,7 @@ from dubito.report.overlay import Painter
 from dubito.report.page import data_uri, write_page
 from dubito.report.table import write_csv
 
-REPORT, TABLE = "report.html", "shift.csv"
+REPORT, TABLE = "report.html", SHIFT_TABLE
 _ANIMATED = 4
 # A map is never wholly right. It counts as wrong once it has this many times the error of the unchanged image.
 _WRONG_FACTOR = 2.0
