@@ -30,6 +30,7 @@ def labels(task, ours, theirs, ids=None, parents=(), **model):
         ("crane,crane,owl", "owl,crane,crane", [1, 2, 0]),
         # What is left over is another class, or may be.
         ("cat,dog,horse", "bird,cat,dog", [1, 2, NO]),
+        ("grey,hound", "dog,gray", [1, NO]),
         ("abnormal,blurred", "blurred,normal", [NO, 0]),
         ("class1,class2", "class0,class1", [1, NO]),
         ("cat,horse", "cat,dog,bird", [0, NO]),

@@ -90,7 +90,7 @@ def _by_name(split: Split, names: Sequence[str], model: ModelClasses, places: li
         left = {index: name for index, name in left.items() if index not in spare}
     if len(left) == len(free) <= _MOST_RESPELT:
         respelt = similar_names(left, free)
-        if len(respelt) == len(left):
+        if len(respelt) == len(left) or (places and not _bear_out(respelt, places)):
             pairs |= respelt
         elif has_matches and places and _bear_out(pairs | respelt, places):
             pairs |= {index: places[index] for index in left if places[index] in free}
