@@ -10,7 +10,7 @@ from itertools import cycle, islice
 import numpy as np
 import torch
 
-from dubito.calibration.seen import _is_blank, fingerprints, is_training_set
+from dubito.calibration.seen import fingerprints, is_blank, is_training_set
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
 from dubito.core.labels import known
@@ -46,7 +46,7 @@ class Entry:
             digest.update(target.cpu().numpy().tobytes())
         images = sample.image[None]
         clip = sample.clip if sample.clip is None else Batch(images, clips=[sample.clip]).clips[0]  # type: ignore[index]
-        return cls(int(fingerprints(images)[0]), digest.digest()[:8], bool(_is_blank(images)[0]), clip, sample.time)
+        return cls(int(fingerprints(images)[0]), digest.digest()[:8], bool(is_blank(images)[0]), clip, sample.time)
 
 
 @dataclass
