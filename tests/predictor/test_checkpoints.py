@@ -196,3 +196,12 @@ def test_each_file_imports_its_own_neighbours_and_leaves_the_path_alone(tmp_path
         )
         loaded = dubito.load(f"{folder / 'net.py'}:build", task="segmentation", method="none")
         assert loaded(IMAGES).probs.shape[1] == width and sys.path == path
+
+
+def test_a_file_that_seeds_builds_what_it_builds_elsewhere(tmp_path):
+    (tmp_path / "net.py").write_text("import torch\nbuild = lambda: torch.manual_seed(7) and torch.nn.Conv2d(3, 2, 1)")
+    before = torch.get_rng_state()
+    loaded = dubito.load(f"{tmp_path / 'net.py'}:build", task="segmentation")
+    assert torch.get_rng_state().equal(before)
+    torch.manual_seed(7)
+    assert loaded.model.weight.equal(nn.Conv2d(3, 2, 1).weight)

@@ -88,7 +88,9 @@ def intake_of(
         raise DubitoError(f"size is {size!r} and batch_size {batch_size!r}; give (height, width) and a count above 0.")
     size, can_resize = tuple(size), len(size) == 2 and not predictor.tile
     if not pixel_type:
-        return Intake(preprocess, (batch_size, channels, *size), None, size, can_resize and not (is_given or preprocess.refusal))
+        return Intake(
+            preprocess, (batch_size, channels, *size), None, size, can_resize and not (is_given or preprocess.refusal)
+        )
     _check_pixels(preprocess, size, pixel_type)
     if not can_resize:  # shrinking an image to one tile is not what predict does
         preprocess = replace(preprocess, size=None)

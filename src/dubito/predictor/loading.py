@@ -1,7 +1,7 @@
 """From a model's name to a predictor."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -17,7 +17,7 @@ from dubito.checkpoints.folder import MANIFEST
 from dubito.checkpoints.weights import load_weights, published_weights, read_weights
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.names import unwrapped
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import borrowed_generators, forked_global_generator
 from dubito.predictor.model_files import model_from
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.restoring import restore
@@ -142,14 +142,14 @@ def _create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Mo
         with _creating(name, "check the name and the connection, or give weights"):
             return adapters.adapter(_LIBRARIES[prefix]).create(rest, pretrained, num_classes)
     file, _, function = name.rpartition(":")
-    with _creating(name, "fix that file"):
+    with _creating(name, "fix that file", forked_global_generator()):
         return unwrapped(model_from(Path(file), function)), None
 
 
 @contextmanager
-def _creating(name: str, advice: str) -> Iterator[None]:
+def _creating(name: str, advice: str, randomness: AbstractContextManager[None] | None = None) -> Iterator[None]:
     try:
-        with borrowed_generators(torch.device("cpu")):
+        with randomness or borrowed_generators(torch.device("cpu")):
             yield
     except DubitoError:
         raise
