@@ -158,6 +158,15 @@ def test_whatever_is_left_out_is_named(tmp_path):
         assert "left out" in dubito.load(tmp_path, model, rate=0.5).explain(IMAGES)
 
 
+@pytest.mark.filterwarnings("ignore:.*are left out")
+@pytest.mark.parametrize("options", [{"method": "none"}, {"rate": 0.6}])
+@pytest.mark.parametrize(("where", "is_kept"), [("trunk.3", False), ("head", True)])
+def test_novelty_outlives_other_noise_only_if_it_lies_ahead_of_it(where, is_kept, options, tmp_path):
+    each = world("segmentation")
+    dubito.wrap(each.model, each.task, where=where).fit([images for images, _ in each.train]).save(tmp_path)
+    assert (dubito.load(tmp_path, each.model, **options).novelty is not None) == is_kept
+
+
 SOURCE = """
 import torch
 from torch import nn

@@ -45,7 +45,7 @@ def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not (folder / MANIFEST).is_file():
         raise DubitoError(
             f"{folder} is not a saved predictor: there is no {MANIFEST} in it; check the path, "
-            "or give it as the weights of a named model."
+            "or name a model and give a checkpoint file as its weights."
         )
     try:
         settings = json.loads((folder / MANIFEST).read_bytes())

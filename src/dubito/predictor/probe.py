@@ -76,6 +76,17 @@ def probe_of(predictor: Predictor) -> Probe | None:
     return None
 
 
+def give_same_features(first: Predictor, second: Predictor, taps: Sequence[Tap]) -> bool:
+    """Whether the first draws of two predictors on one model agree at ``taps``, as they do ahead of all noise."""
+    for shape in _shapes(first):
+        with suppress(DubitoError):
+            ours, theirs = captures = Capture(taps), Capture(taps)
+            for predictor, capture in zip((first, second), captures, strict=True):
+                replace(predictor.variant().forward_for(_input(first.model, shape)), captures=[capture])(0)
+            return all(torch.allclose(each, theirs.features[tap], 1e-3, 1e-4) for tap, each in ours.features.items())
+    return False
+
+
 def _taps(predictor: Predictor) -> list[Tap]:
     return [tap for part in (predictor.novelty, predictor.second_opinion) if part for tap in part.taps]
 

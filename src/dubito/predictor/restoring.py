@@ -22,6 +22,7 @@ from dubito.data.preprocess import Preprocess
 from dubito.nn.model_list import ModelList
 from dubito.predictor.learned import LEARNED, PARTS, rebuilt
 from dubito.predictor.predictor import Predictor
+from dubito.predictor.probe import give_same_features
 from dubito.predictor.renaming import LostName, Renaming
 from dubito.predictor.saving import MODEL, settings_of
 from dubito.predictor.wrap import eager_copy, moved, plain_module, wrap
@@ -150,8 +151,7 @@ def _still_valid(saved: dict[str, Any], predictor: Predictor) -> set[str]:
     for part in ("task", "method"):
         is_same = saved[part]["name"] == current[part]["name"]
         of_noise += _changed(saved[part]["options"], current[part]["options"]) if is_same else [part]
-    # Novelty was learned on the features of the first draw, which another method may not give.
-    of_features = of_input + (of_noise if saved.get("posterior") else [])
+    of_features = of_input + (of_noise if of_noise and not of_input and _changes_features(saved, predictor) else [])
     causes = dict.fromkeys(PARTS, of_noise + of_input) | {"posterior": of_noise, "novelty": of_features}
     if lost := [part for part in _TITLES if saved.get(part) and causes[part]]:
         options = dict.fromkeys(name for part in lost for name in causes[part])
@@ -161,6 +161,14 @@ def _still_valid(saved: dict[str, Any], predictor: Predictor) -> set[str]:
         )
         warnings.warn(predictor.notes[-1], stacklevel=1)
     return {part for part in LEARNED if saved.get(part) and not causes[part]}
+
+
+def _changes_features(saved: dict[str, Any], predictor: Predictor) -> bool:
+    """Novelty was learned on the features of the first draw, which other noise may not give."""
+    if not saved.get("novelty") or saved.get("posterior") or not predictor.is_ready:
+        return True
+    as_saved = wrap(predictor.model, **_wrap_options(saved, {}))
+    return not give_same_features(as_saved, predictor, rebuilt(saved["novelty"]["taps"], {}))
 
 
 def _changed(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
