@@ -131,6 +131,13 @@ def test_without_noise_the_best_detection_is_torchvisions_own(name):
         assert (ours.masks[0] - theirs["masks"][0, 0]).abs().mean() < 0.03
 
 
+def test_a_step_of_the_users_own_is_not_gone_around():
+    model = copy.deepcopy(created("faster r-cnn"))
+    usual = model.roi_heads.postprocess_detections
+    model.roi_heads.postprocess_detections = lambda *given: [[one[:1] for one in part] for part in usual(*given)]
+    assert len(dubito.wrap(model, "detection", "none", classes=3)(IMAGES).boxes) == 2
+
+
 def test_detr_has_its_noise_in_the_last_two_decoder_layers():
     sites = {line.split(":")[0].strip()[:22] for line in wrapped("detr").explain(IMAGES).splitlines() if line[0] == " "}
     assert sites == {"model.decoder.layers.1", "model.decoder.layers.2"}

@@ -28,6 +28,7 @@ Estimates = Mapping[str, Estimate]
 # The least differences that are worth calling better or worse. They are negative where lower is better.
 _CLASS_MARGINS = {"auroc_softmax": 0.005, "ece": -0.003, "accuracy": 0.003}
 _OBJECT_MARGINS = {"auroc_confidence": 0.005, "ece": -0.01, "box_nll": -0.02, "map": 1e-3}
+_UNCHANGED = ("accuracy", "rmse", "map")  # by calibration, so the plain model's own exact figures stand
 _NATS, _AUSE, _SHARE = 0.02, 0.02, 0.01
 
 
@@ -104,7 +105,7 @@ def object_baseline(ours: ObjectMetrics, plain: ObjectMetrics) -> Baseline:
             "box_coverage_90": jackknife.mean(sides, inside.numpy()),
         }
 
-    baseline = _compared(
+    return _compared(
         jackknife,
         estimates(ours, ours.column("confidence"), "hybrid"),
         estimates(plain, expit(offset + slope * log_odds.numpy()), "confidence", scale, noise),
@@ -112,8 +113,6 @@ def object_baseline(ours: ObjectMetrics, plain: ObjectMetrics) -> Baseline:
         _OBJECT_MARGINS,
         {"temperature": 1 / slope, "score_offset": offset, "box_variance_scale": scale},
     )
-    del baseline.figures["map"]  # pooled over classes at one IoU, it shows only whether a difference is chance
-    return baseline
 
 
 def _compared(
@@ -128,5 +127,5 @@ def _compared(
         {name: int(np.sign(least)) * ours[name].against(rival[name], abs(least)) for name, least in margins.items()}
         for rival in (calibrated, plain)
     )
-    figures = {name: each.value for name, each in calibrated.items()}
+    figures = {name: each.value for name, each in calibrated.items() if name not in _UNCHANGED}
     return Baseline(figures, fitted, len(jackknife.units), *gains)

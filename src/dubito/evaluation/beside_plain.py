@@ -53,12 +53,10 @@ class BesidePlain(Generic[Metrics]):
 
     def verdict(self) -> list[str]:
         calibration = self.predictor.calibration
-        most = self._results[0]["images"] / 2
-        conditions = Conditions(
-            calibration.coverage if calibration else None,
-            self.found.trained_on > most,
-            self.found.risk_learned_on > most,
+        trained, for_risk = (
+            each / self._results[0]["images"] for each in (self.found.trained_on, self.found.risk_learned_on)
         )
+        conditions = Conditions(calibration.coverage if calibration else None, trained > 0.5, for_risk > 0.25)
         return verdict(*self._results, self._baseline, conditions)
 
     def write(

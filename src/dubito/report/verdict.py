@@ -79,7 +79,7 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Conditions:
-    """The ``coverage`` that was promised, and whether most of the judged images were learned from."""
+    """The ``coverage`` that was promised, and whether many of the judged images were learned from."""
 
     coverage: float | None
     were_trained_on: bool
