@@ -16,7 +16,7 @@ from dubito.metrics.matching import matched
 from dubito.metrics.objects import ObjectMetrics
 from dubito.metrics.pdq import PDQ
 from dubito.objects import SceneCRF, cooccurrence, open_set
-from experiments.common import OBJECT_COLUMNS, Table, split_of
+from experiments.common import OBJECT_COLUMNS, Table, as_measured, split_of
 
 p = dubito.load("hf:facebook/detr-resnet-50", samples=20)
 examples = list(checked_for(split_of("coco", None), len(p.class_names), p.class_names))
@@ -95,7 +95,7 @@ if __name__ == "__main__":
         print(f"A plain pass takes {timed(lambda image: p.model(p.prepare(image)), images[::5])[1]:.2f} s", end=", ")
     print(f"and 20 draws {timed(p.predict, images[::5])[1]:.2f} s.")
     for name, predictor in (("Plain", p.plain()), ("20 draws", p)):
-        predictions, seconds = timed(predictor.predict, images)
+        predictions, seconds = timed(as_measured(predictor).predict, images)
         table.add(name, judged(predictions) | {"seconds": seconds})
         table.add(f"{name}, calibrated", judged(cross_calibrated(predictions)))
     sure = [(found.only(found.confidence >= 0.5), truth) for found, truth in zip(predictions, truths, strict=True)]

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import dubito
+from dubito.calibration.objects import AS_MEASURED
 from dubito.data.layouts import Split, open_split
 from dubito.data.loader import evenly_spaced
 
@@ -49,3 +51,8 @@ class Table:
         values = (figures.get(column, "") for column in self.columns)
         cells = (f"{value:#.4g}" if isinstance(value, float) else str(value) for value in values)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def as_measured(detector: dubito.Predictor) -> dubito.Predictor:
+    """Without the default spread of boxes, to show what the draws alone give."""
+    return detector.variant(calibration=AS_MEASURED)

@@ -12,7 +12,7 @@ from dubito.models import EmbeddingFPN
 from dubito.objects import instance_map, likely_mistakes, mask_entropy
 from dubito.training.choices import DEFAULT_ENCODER
 from dubito.training.plans import object_settings
-from experiments.common import OBJECT_COLUMNS, Table, split_of
+from experiments.common import OBJECT_COLUMNS, Table, as_measured, split_of
 
 SIDE = 16
 
@@ -39,8 +39,8 @@ if __name__ == "__main__":
     model = EmbeddingFPN(DEFAULT_ENCODER, pretrained=True, **object_settings(train, "instances", (256, 256)))
     p = dubito.train(model, train, "instances", steps=700, crop=(128, 128), calibrate=False, samples=8)
     test, table = list(SplitLoader(split_of("nuclei", "test"), p.prepare)), Table("Nuclei test, masks", OBJECT_COLUMNS)
-    table.add("Plain", dubito.evaluate(p.plain(), test))
-    table.add("8 draws", dubito.evaluate(p, test))
+    table.add("Plain", dubito.evaluate(as_measured(p.plain()), test))
+    table.add("8 draws", dubito.evaluate(as_measured(p), test))
     cases = [
         (p(image[None]), truth) for batch in test for image, truth in zip(batch.images, batch.targets, strict=True)
     ]

@@ -12,7 +12,7 @@ from torchvision.ops import FeaturePyramidNetwork
 import dubito
 from dubito.core.objects import Objects
 from dubito.data.loader import SplitLoader
-from experiments.common import OBJECT_COLUMNS, Table, split_of
+from experiments.common import OBJECT_COLUMNS, Table, as_measured, split_of
 
 WIDTH, STEPS, CROP = 64, 500, 160
 
@@ -72,8 +72,8 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     p = dubito.wrap(trained(), samples=20)
     test, table = list(SplitLoader(split_of("nuclei", "test"), p.prepare)), Table("Nuclei test, masks", OBJECT_COLUMNS)
-    table.add("Plain", dubito.evaluate(p.plain(), test))
-    table.add("20 draws", dubito.evaluate(p, test))
+    table.add("Plain", dubito.evaluate(as_measured(p.plain()), test))
+    table.add("20 draws", dubito.evaluate(as_measured(p), test))
     images, table = [batch.images[:1] for batch in test[::4]], Table("An image", ["seconds"])
     loop = dubito.wrap(p.model, samples=20, runner="plain")
     for name, work in (

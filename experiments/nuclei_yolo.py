@@ -7,7 +7,7 @@ from dubito.data.loader import SplitLoader
 from dubito.models import GaussianYOLO
 from dubito.training.choices import DEFAULT_ENCODER
 from dubito.training.plans import object_settings
-from experiments.common import OBJECT_COLUMNS, Table, split_of
+from experiments.common import OBJECT_COLUMNS, Table, as_measured, split_of
 
 if __name__ == "__main__":
     train, table = split_of("nuclei", "train"), Table("Nuclei test, boxes", OBJECT_COLUMNS)
@@ -17,5 +17,5 @@ if __name__ == "__main__":
         model = GaussianYOLO(DEFAULT_ENCODER, 1, gaussian=gaussian, pretrained=True, **settings)
         p = dubito.train(model, train, "detection", steps=600, crop=(128, 128), calibrate=False, samples=10)
         test = list(SplitLoader(split_of("nuclei", "test"), p.prepare))
-        table.add(name, dubito.evaluate(p.plain(), test))
-    table.add("Gaussian, 10 draws", dubito.evaluate(p, test))
+        table.add(name, dubito.evaluate(as_measured(p.plain()), test))
+    table.add("Gaussian, 10 draws", dubito.evaluate(as_measured(p), test))
