@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import nets
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader
@@ -130,3 +132,22 @@ def test_a_map_without_padding_is_not_stretched(rim):
     given = [(image, mask[rim : 8 - rim, rim : 8 - rim]) for image, mask in data]
     p = dubito.train(model, given[4:], "segmentation", val=given[:4], **QUICK)
     assert accuracy(p.plain(), data) > 0.8
+
+
+def test_a_size_that_the_model_cannot_take_is_padded():
+    def even_only(net, x):
+        return net.head(net.stem(x) + 0 * F.interpolate(F.avg_pool2d(net.stem(x), 2), scale_factor=2))
+
+    data = [(image[:, :7, :5], mask[:7, :5]) for image, mask in pairs(32)]
+    assert accuracy(dubito.train(nets.Custom(even_only), data, "segmentation", **QUICK).plain(), data) > 0.8
+
+
+def test_white_objects_are_refused_with_any_number_of_classes():
+    with pytest.raises(dubito.DubitoError, match="only 0 and 255"):
+        dubito.train(nn.Conv2d(3, 5, 1), [(image, mask * 255) for image, mask in pairs()], "segmentation")
+
+
+def test_a_val_that_is_numbered_otherwise_is_refused_once_that_shows():
+    val = [replace(each, target=1 - each.target) for each in squares(12, 50)]
+    with pytest.raises(dubito.DubitoError, match="val does not number its classes"):
+        dubito.train(net(), squares(8), "segmentation", val=val, **QUICK)

@@ -9,6 +9,7 @@ from torch.utils.data import Subset
 from training.shapes import net, squares
 
 import dubito
+from dubito.training.self_labelling import entropy_threshold
 
 pytestmark = pytest.mark.usefixtures("quick_fits")
 
@@ -61,3 +62,5 @@ def test_an_earlier_run_counts():
     first = trained(VAL, None, calibrate=False)
     assert promises(trained(TRAIN, VAL, trained_on=first.trained_on)) == (False, False)
     assert promises(trained(TRAIN, VAL, held_out=False)) == (False, False)
+    with pytest.raises(dubito.DubitoError, match="training images"):
+        entropy_threshold(first, [first.prepare(each.image) for each in VAL])

@@ -19,6 +19,8 @@ from dubito.training.items import Items
 from dubito.training.samples import PlainBatches
 from dubito.training.targets import OBJECT_HEADS
 
+_COMPARED, _TOO_WIDE_A_GAP = 64, 0.3
+
 
 def heads_of(model: nn.Module, task: str, options: Mapping[str, Any]) -> dict[str, Predictor]:
     if task in (*OBJECT_HEADS, "vae") and not hasattr(model, "loss"):
@@ -53,14 +55,14 @@ def numbered_as(data: Any, names: tuple[str, ...] | None) -> Any:
     return checked_for(data, len(names), names) if isinstance(data, Split) else data
 
 
-def judged(heads: Mapping[str, Predictor], val: PlainBatches) -> tuple[dict[str, float], float]:
+def judged(heads: Mapping[str, Predictor], val: PlainBatches, train: PlainBatches) -> tuple[dict[str, float], float]:
     """The headline metrics, and one error. Several heads' errors count by their ratios, whatever their units."""
     metrics, errors = dict[str, float](), []
     for head, predictor in heads.items():
         batches = replace(val, head=head)
         if len(heads) > 1 and not any(known(batch.labels()).any() for batch in batches):
             continue
-        result = evaluate(predictor.plain(), batches)
+        result = _evaluated(predictor.plain(), batches, replace(train, head=head))
         key = next(
             name
             for name in ("map", "rmse", "miou" if predictor.task.name == "segmentation" else "accuracy")
@@ -70,3 +72,15 @@ def judged(heads: Mapping[str, Predictor], val: PlainBatches) -> tuple[dict[str,
         metrics |= {f"{head}_{name}".lstrip("_"): result[name] for name in shown}
         errors.append(result[key] if key == "rmse" else 1 - result[key])
     return metrics, math.prod(errors)
+
+
+def _evaluated(plain: Predictor, val: PlainBatches, train: PlainBatches) -> dict[str, Any]:
+    """A young model can have its classes swapped by chance. Val is at fault only if it has learned the rest."""
+    try:
+        return evaluate(plain, replace(val, defines_classes=False))
+    except DubitoError as refusal:
+        result, learned = evaluate(plain, val), evaluate(plain, train.at_most(_COMPARED))
+        key = "map" if "map" in result else "accuracy"
+        if learned[key] > max(0.5, result[key] + _TOO_WIDE_A_GAP):
+            raise DubitoError(f"val does not number its classes as the training data does. {refusal}") from refusal
+        return result

@@ -18,6 +18,7 @@ from dubito.nn.task_weights import LearnedTaskWeights
 from dubito.predictor.predictor import Predictor
 from dubito.runners.inspection import Inspection
 from dubito.tasks.classes import ClassTask
+from dubito.training.framing import Framing
 from dubito.training.recipe import Recipe
 
 
@@ -25,7 +26,7 @@ class Objective(nn.Module):
     """Every mean is over the labelled values of all processes, so splitting a batch changes nothing.
 
     Args:
-        heads: A predictor for each; see ``Samples``.
+        heads: A predictor for each, which has been called; see ``Samples``.
         image: A batch of one, on which to see how the model's outputs are read.
         labels: The training masks, which are read only to balance the classes.
     """
@@ -41,16 +42,13 @@ class Objective(nn.Module):
         processes: Processes,
     ) -> None:
         super().__init__()
-        self._plain = next(iter(heads.values())).plain()
-        tasks = {head: each.plain().forward_for(image).task for head, each in heads.items()}
-        self.model, self.tasks, self.recipe, self.processes = self._plain.model, tasks, recipe, processes
-        self._has_margins = self._plain.forward_for(image).margins is not None
-        self.reads_probs = any(getattr(task, "outputs", None) == "probs" for task in tasks.values())
-        first = next(iter(tasks.values()))
+        predictor, tasks = next(iter(heads.values())), {head: each.task for head, each in heads.items()}
+        self.model, self.tasks, self.recipe, self.processes = predictor.model, tasks, recipe, processes
+        self._framing = Framing(predictor) if (first := predictor.task).has_likelihood else None
+        self.reads_probs = getattr(first, "outputs", None) == "probs"
         self._activates_in_eval: bool | None = None
         if isinstance(first, ClassTask) and first.outputs != "logits_log_var":
-            undeclared = self._plain.variant(task=replace(first, outputs=None)).forward_for(image).task
-            self._activates_in_eval = getattr(undeclared, "outputs", None) == "probs"
+            self._activates_in_eval = _ends_in_activation(predictor, first, image)
         self.register_buffer("class_weights", _class_weights(first, labels) if recipe.balance else None)
         kinds = {head: "classes" if isinstance(task, ClassTask) else "laplace" for head, task in tasks.items()}
         if recipe.task_weights is not None and recipe.task_weights.keys() != tasks.keys():
@@ -60,16 +58,13 @@ class Objective(nn.Module):
     def forward(self, images: Tensor, targets: Mapping[str, Tensor]) -> Tensor:
         if "images" in self.tasks:  # a VAE's loss runs its encoder and its decoder itself
             return self._mean(*self.model.loss(images))[0]  # type: ignore[operator]
-        # A map without padding lies over the middle of its input, so the input is mirrored as it is in prediction.
-        margins = self._plain.forward_for(images).margins if self._has_margins else None
-        given = margins.mirrored(images) if margins else images
+        given, laid_over = self._framing(images) if self._framing else (images, nn.Identity())
         output = self.model(given) if self._activates_in_eval is None else self._inspected(given)
         losses, counts = {}, {}
         with torch.autocast(images.device.type, enabled=False):
             for head, task in self.tasks.items():
                 if task.has_likelihood:
-                    selected = task.select(output, given).float()
-                    selected = margins.over(selected, images.shape[2:]) if margins else selected
+                    selected = laid_over(task.select(output, given).float())
                     losses[head], counts[head] = self._loss(task, selected, targets[head])
                 else:
                     losses[head], counts[head] = self._mean(*self.model.loss(output, targets[head]))  # type: ignore[operator]
@@ -112,6 +107,13 @@ class Objective(nn.Module):
         if self.recipe.overlap and is_map and isinstance(task, ClassTask):
             loss = loss + self.recipe.overlap * overlap_loss(decoded.values[0], targets, self.processes.summed)
         return loss, count
+
+
+def _ends_in_activation(predictor: Predictor, task: ClassTask, image: Tensor) -> bool:
+    if task == predictor.asked_task and task.outputs:  # a declaration hides what the model does
+        predictor = predictor.plain().variant(task=replace(task, outputs=None))
+        predictor(image)
+    return getattr(predictor.task, "outputs", None) == "probs"
 
 
 def _class_weights(task: Task, labels: Iterable[Tensor]) -> Tensor:

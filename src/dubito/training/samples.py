@@ -146,12 +146,14 @@ class PlainBatches:
 
     Attributes:
         clips: For every item of the data.
+        defines_classes: See ``Batch``.
     """
 
     samples: Samples
     head: str
     indices: Sequence[int]
     clips: Sequence[Hashable]
+    defines_classes: bool = True
 
     def at_most(self, most: int) -> "PlainBatches":
         places = np.linspace(0, len(self.indices) - 1, min(most, len(self.indices))).round().astype(int)
@@ -163,7 +165,7 @@ class PlainBatches:
             indices = self.indices[start : start + size]
             images, targets = _stacked([self.samples.plain_sample(index) for index in indices])
             sources, clips = [f"Example {index}" for index in indices], [self.clips[index] for index in indices]
-            batch = Batch(images.contiguous(), targets[self.head], sources, clips, defines_classes=True)
+            batch = Batch(images.contiguous(), targets[self.head], sources, clips, defines_classes=self.defines_classes)
             if self.head in OBJECT_HEADS.values():
                 items = (self.samples.items[index] for index in indices)
                 objects = [as_objects(item.target) for item in items if isinstance(item, Example)]

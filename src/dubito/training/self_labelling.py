@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubito.core.batches import batches_of
+from dubito.calibration.seen import screened
+from dubito.core.batches import batches_of, repeatable
 from dubito.core.errors import DubitoError
 from dubito.core.labels import known
 from dubito.core.prediction import ClassPrediction
@@ -20,6 +21,8 @@ def entropy_threshold(predictor: Predictor, val: Iterable[Any], accuracy: float 
 
     Under a shift that ``val`` does not share, the accepted labels are less accurate than that.
     """
+    if predictor.trained_on is not None and not (val := screened(repeatable(val), predictor.trained_on)).is_held_out:
+        raise DubitoError(f"{val.overlap()}, so their accuracy says nothing of new ones; give held-out images.")
     doubts, hits = [], []
     for batch in batches_of(val):
         prediction = _classified(predictor, batch.images)

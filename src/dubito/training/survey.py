@@ -4,7 +4,7 @@ import hashlib
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
 import numpy as np
@@ -14,10 +14,11 @@ from dubito.calibration.seen import fingerprints, is_blank, is_training_set
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
 from dubito.core.labels import known
-from dubito.core.prediction import Prediction
+from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.processes import Processes
 from dubito.core.protocols import Task
 from dubito.predictor.targets import BinaryMaskCheck, checked_targets
+from dubito.tasks.classes import USUAL_VOID
 from dubito.training.items import Name, origin_of
 from dubito.training.samples import PlainBatches, Sample, Samples, readers
 
@@ -56,6 +57,8 @@ class _Findings:
     entries: list[Entry] = field(default_factory=list)
     check: BinaryMaskCheck = field(default_factory=BinaryMaskCheck)
     has_labels: bool = False
+    has_foreground: bool = False
+    has_white: bool = False
     refusal: str | None = None
 
 
@@ -71,8 +74,8 @@ class Survey:
         repeats = Counter(entry.clip for entry in self.entries)
         self.clips = [None if isinstance(e.clip, Name) and repeats[e.clip] == 1 else e.clip for e in self.entries]
 
-    def batches(self, head: str) -> PlainBatches:
-        return PlainBatches(self.samples, head, range(len(self.entries)), self.clips)
+    def batches(self) -> PlainBatches:
+        return PlainBatches(self.samples, self.samples.heads[0], range(len(self.entries)), self.clips)
 
     def images(self) -> np.ndarray:
         """The fingerprints of those that tell anything."""
@@ -98,10 +101,14 @@ def _read(samples: Samples, outlines: Outlines, indices: Sequence[int], name: st
             for head, (task, outline) in outlines.items():
                 batch = Batch(sample.image[None], sample.targets[head][None], [f"Example {index}"], [entry.clip])
                 try:
-                    found.has_labels |= bool(known(checked_targets(task, batch, outline)).any())
+                    targets = checked_targets(task, batch, outline)
                 except DubitoError as error:
                     raise DubitoError(f"Example {index} of the {name}: {error}") from error
                 found.check.see(batch, outline)
+                found.has_labels = found.has_labels or bool(known(targets).any())
+                if isinstance(outline, ClassPrediction) and not found.has_foreground:
+                    found.has_foreground = bool((targets > 0).any())
+                    found.has_white |= bool((batch.labels() == USUAL_VOID).any())
     except DubitoError as error:
         found.refusal = str(error)  # the other processes are waiting
     return found
@@ -125,6 +132,10 @@ def _refuse_bad(shares: Sequence[_Findings], needs_labels: bool, name: str) -> N
     check.finish()
     if needs_labels and not any(share.has_labels for share in shares):
         raise DubitoError(f"Every target of the {name} is ignored or missing; check the labels and the ignore index.")
+    if any(share.has_white for share in shares) and not any(share.has_foreground for share in shares):
+        raise DubitoError(
+            f"The {name} holds only 0 and 255, and 255 means unlabelled; give the object the id of its class."
+        )
 
 
 @dataclass(frozen=True)
@@ -141,7 +152,7 @@ class Validation:
     left_out: int
 
 
-def validation(val: Survey, train: Survey, head: str, trained_on: torch.Tensor) -> Validation:
+def validation(val: Survey, train: Survey, trained_on: torch.Tensor, most: int) -> Validation:
     """``trained_on`` has the fingerprints of this run's training images and of any earlier run's."""
     trained = set(trained_on.tolist())
     origins = {origin_of(train.samples.items, index) for index in range(len(train.entries))}
@@ -159,8 +170,8 @@ def validation(val: Survey, train: Survey, head: str, trained_on: torch.Tensor) 
     # Their other scenes can teach the risk, but they are no fresh clips to count towards a coverage.
     clips = [_TRAINED_CLIPS if clip in moments else clip for clip in val.clips]
     is_held_out = bool(kept) and not is_training_set(copies, len(val.entries), len(train.entries))
-    batches = PlainBatches(val.samples, head, kept or range(len(val.entries)), clips)
-    return Validation(batches, is_held_out, len(val.entries) - len(batches.indices))
+    batches = replace(val.batches(), indices=kept or range(len(val.entries)), clips=clips)
+    return Validation(batches.at_most(most), is_held_out, len(val.entries) - len(batches.indices))
 
 
 def _is_apart(time: float | None, others: Sequence[float | None] | None) -> bool:

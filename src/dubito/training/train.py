@@ -22,6 +22,7 @@ from dubito.predictor.predictor import Predictor
 from dubito.predictor.saving import settings_of
 from dubito.predictor.wrap import eager_copy, on_device
 from dubito.report.latents import write_vae_pictures
+from dubito.training.framing import Framing
 from dubito.training.heads import heads_of, judged, names_in, numbered_as
 from dubito.training.items import Items
 from dubito.training.loop import Loop, Step
@@ -88,40 +89,40 @@ def train(
     samples = Samples(numbered_as(data, names), predictor.preprocess, recipe, heads, task)
     image = samples.plain_sample(0).image[None].to(predictor.device)
     outlines, most = _outlines(heads, image), max(2, _JUDGED_VALUES // image.numel())
-    samples.margins = predictor.plain().forward_for(image).margins
-    if names and first in outlines and outlines[first][1].shape[1] == len(names):
-        predictor.class_names = names
-    with ExitStack() as lock:
+    if first in outlines:
+        samples.margins = Framing(predictor).margins(image)
+        predictor.class_names = names if names and len(names) == outlines[first][1].shape[1] else predictor.class_names
+    with ExitStack() as lock:  # it outlasts the other processes
         with joined_processes(image.device) as processes:
             if folder:
                 lock.enter_context(processes.locking(folder))
                 processes.from_first(lambda: check_folder(folder, overwrite))
-            seen, checked, inputs = Survey(samples, outlines, processes, "training data"), None, {}
+            seen = Survey(samples, outlines, processes, "training data")
             earlier = [] if trained_on is None else [trained_on.cpu()]
             predictor.trained_on = torch.cat([torch.from_numpy(seen.images()), *earlier]).sort().values
+            checked, inputs = None, _inputs(seen, model)
             if val is not None:
                 survey = Survey(samples.of(numbered_as(val, names)), outlines, processes, "val data")
-                checked, inputs = validation(survey, seen, first, predictor.trained_on), survey.digests("val ")
-            inputs |= seen.digests("") | {"starting weights": weights_digest(model.state_dict())}
-            inputs |= {"code or settings in the model": code_digest(model)}
+                checked, inputs = validation(survey, seen, predictor.trained_on, most), inputs | survey.digests("val ")
             labels = (samples.plain_sample(index).targets[first][None] for index in range(len(data)))
             loop = Loop(Objective(heads, image, recipe, labels, processes), samples)
-            settings = _settings(predictor, recipe) | {"number of processes": processes.count}
-            settings |= {"number of examples": len(data), "val": val is not None}
+            settings = _settings(predictor, samples, val is not None, processes.count)
             progress = Progress(loop, folder, settings, inputs, partial(predictor.save, half=half))
             if processes.from_first(lambda: progress.goes_on(overwrite, resume)):
                 progress.restore()
             for step in loop.steps():
                 if processes.is_first:
-                    is_judged = checked and step.ends_epoch
-                    metrics, error = judged(heads, checked.batches.at_most(most)) if is_judged else (None, None)  # type: ignore[union-attr]
-                    progress.after(step := replace(step, val=metrics), error)
+                    error = None
+                    if checked and step.ends_epoch:
+                        metrics, error = judged(heads, checked.batches, seen.batches())
+                        step = replace(step, val=metrics)
+                    progress.after(step, error)
                     on_step(step)
         if processes.is_first:
             model.load_state_dict(progress.best)
             if calibrate and len(data) > 1:
-                _calibrate(predictor, seen.batches(first), checked, held_out, most)
-            progress.finish(partial(_write_pictures, predictor, seen.batches(first)))
+                _calibrate(predictor, seen.batches().at_most(most), checked, held_out)
+            progress.finish(partial(_write_pictures, predictor, seen.batches()))
     return predictor
 
 
@@ -153,17 +154,24 @@ def _outlines(heads: Mapping[str, Predictor], image: Tensor) -> Outlines:
     }
 
 
-def _settings(predictor: Predictor, recipe: Recipe) -> dict[str, Any]:
+def _inputs(seen: Survey, model: nn.Module) -> dict[str, Any]:
+    """The keys are what a refusal calls them."""
+    of_model = {"starting weights": weights_digest(model.state_dict()), "code in the model": code_digest(model)}
+    return seen.digests("") | of_model
+
+
+def _settings(predictor: Predictor, samples: Samples, has_val: bool, processes: int) -> dict[str, Any]:
     shapes = [(name, each.shape) for name, each in predictor.model.state_dict().items()]
-    parts = {part: settings_of(predictor)[part] for part in ("task", "preprocess")}
-    return {"model": zlib.crc32(repr(shapes).encode()), **asdict(recipe), **parts}
+    settings = {"model": zlib.crc32(repr(shapes).encode()), **asdict(samples.recipe)}
+    settings |= {part: settings_of(predictor)[part] for part in ("task", "preprocess")}
+    return settings | {"number of examples": len(samples.items), "val": has_val, "number of processes": processes}
 
 
-def _calibrate(predictor: Predictor, train: PlainBatches, val: Validation | None, held_out: bool, most: int) -> None:
+def _calibrate(predictor: Predictor, train: PlainBatches, val: Validation | None, held_out: bool) -> None:
     """Hours of training are not thrown away because there is too little to calibrate on."""
-    batches, held_out = val and val.batches.at_most(most), held_out and bool(val and val.is_held_out)
+    batches, held_out = val.batches if val else None, held_out and bool(val and val.is_held_out)
     try:
-        predictor.fit(train.at_most(most), batches if held_out else None)
+        predictor.fit(train, batches if held_out else None)
         if batches:
             predictor.calibrate(batches, held_out=held_out)
     except DubitoError as error:
