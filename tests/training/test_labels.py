@@ -150,4 +150,4 @@ def test_white_objects_are_refused_with_any_number_of_classes():
 def test_a_val_that_is_numbered_otherwise_is_refused_once_that_shows():
     val = [replace(each, target=1 - each.target) for each in squares(12, 50)]
     with pytest.raises(dubito.DubitoError, match="val does not number its classes"):
-        dubito.train(net(), squares(8), "segmentation", val=val, **QUICK)
+        dubito.train(net(noisy=False), squares(8), "segmentation", val=val, **QUICK | {"epochs": 30})

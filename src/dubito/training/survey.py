@@ -97,6 +97,8 @@ def _read(samples: Samples, outlines: Outlines, indices: Sequence[int], name: st
     found = _Findings()
     try:
         for index, sample, entry in _each_read(samples, indices):
+            if not sample.image.sum().isfinite():
+                raise DubitoError(f"Example {index} of the {name} has NaN or infinity in its image; replace them.")
             found.entries.append(entry)
             for head, (task, outline) in outlines.items():
                 batch = Batch(sample.image[None], sample.targets[head][None], [f"Example {index}"], [entry.clip])

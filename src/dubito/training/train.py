@@ -136,7 +136,9 @@ def _is_empty(data: Any, name: str) -> bool:
 
 def _copy(model: nn.Module, device: str | torch.device | None) -> nn.Module:
     if not isinstance(model, nn.Module) or (weight := next(model.parameters(), None)) is None:
-        raise DubitoError(f"Got a {type(model).__name__} with no weights to train; give one torch.nn.Module.")
+        raise DubitoError(f"Cannot train a {type(model).__name__}; give one torch.nn.Module that has weights.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise DubitoError("A TorchScript model cannot be trained; pass the nn.Module it was made from.")
     model = on_device(eager_copy(model).float(), own_device(device, weight.device))
     for parameter in model.parameters():
         if parameter.ndim == 4 and not nn.parameter.is_lazy(parameter):
