@@ -35,13 +35,23 @@ def folders(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("error:.*are left out")
-@pytest.mark.parametrize("name", make.HOME_MADE | make.BUILT)
+@pytest.mark.parametrize("name", [name for name in make.HOME_MADE | make.BUILT if name != "sigmoid"])
 def test_a_folder_that_it_saved_gives_what_it_gave(name, folders):
     """Those with a model from transformers also hold the names that its release 5.2 gave to modules and tensors."""
     loaded = dubito.load(folders / name, make.HOME_MADE[name][0]() if name in make.HOME_MADE else None)
     expected = safetensors.torch.load_file(folders / name / "outputs.safetensors")
     found = make.outputs_of(loaded, expected.pop("input"))
     torch.testing.assert_close({key: found.get(key) for key in expected}, expected, atol=1e-3, rtol=2e-3)
+
+
+def test_a_folder_in_which_it_misread_a_sigmoid_opens_and_asks_to_be_fitted_again(folders):
+    loaded = dubito.load(folders / "sigmoid", make.HOME_MADE["sigmoid"][0]())
+    assert (
+        loaded.calibration
+        and safetensors.torch.load_file(folders / "sigmoid/outputs.safetensors")["probs"][:, 1].min() > 0.5
+    )
+    with pytest.raises(dubito.DubitoError, match="fit it again"):
+        loaded(torch.ones(1, 3, 8, 8))
 
 
 @pytest.mark.filterwarnings("ignore:.*are left out")

@@ -87,6 +87,7 @@ def test_deep_supervision_gives_its_finest_map():
         (lambda z: {"a": z, "b": -z}, "regression", {"outputs": "mean_log_var"}, "which is the log variance"),
         (lambda z: z.sigmoid(), "segmentation", {}, "several labels"),
         (lambda z: z.sigmoid(), "segmentation", {"outputs": "probs"}, "several labels"),
+        (lambda z: z[:, :1].sigmoid(), "segmentation", {"outputs": "logits"}, "would all mean class 1"),
         (lambda z: 255 * z[:, :1].sigmoid(), "segmentation", {}, "scaling"),
         (lambda z: z.movedim(1, -1), "segmentation", {}, "classes last"),
         (lambda z: {"logits": z[:, :, 0, :3], "pred_masks": z}, "segmentation", {}, "queries are not classes"),

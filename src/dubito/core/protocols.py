@@ -116,6 +116,9 @@ class Task:
         """This task for a model that ends in a sigmoid or softmax."""
         return self
 
+    def check_activation(self, selected: Tensor) -> None:
+        """Refuse options that make no sense for this output of such a model."""
+
     def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
         """Whether a selected tensor of this shape is a map over images of that shape."""
         raise NotImplementedError

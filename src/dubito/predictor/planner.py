@@ -99,16 +99,18 @@ def on_one_image(work: Callable[[Forward], Result], forward: Forward) -> Result:
 def _inspected(forward: Forward, kinds: tuple[type, ...]) -> tuple[_Traits, Margins | None]:
     members = list(forward.model) if isinstance(forward.model, ModelList) else [forward.model]
     plain, seen = replace(forward, posterior=PointEstimate(), weights="detached"), [Inspection() for _ in members]
-    shapes = [replace(plain, model=member)(0, each).shape for member, each in zip(members, seen, strict=True)]
+    outputs = [replace(plain, model=member)(0, each) for member, each in zip(members, seen, strict=True)]
     if len({each.gives_probs for each in seen}) > 1 and forward.task.after_activation() != forward.task:
         raise DubitoError(
             "Some models of the ensemble end in a sigmoid or softmax, and some do not; give models that agree."
         )
+    if seen[0].gives_probs:
+        forward.task.check_activation(outputs[0])
     writes_weights, margins = any(each.writes_weights for each in seen), None
-    if forward.task.is_dense(shapes[0], forward.images.shape):
+    if forward.task.is_dense(outputs[0].shape, forward.images.shape):
         margins = _margins(
             replace(plain, weights="copied" if writes_weights else "detached"),
-            shapes[0][2:],
+            outputs[0].shape[2:],
             seen[0].has_unpadded_layers,
         )
     draws_numbers = any(each.draws_numbers for each in seen)

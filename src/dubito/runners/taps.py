@@ -78,7 +78,13 @@ class _Scout(Capture):
 
     def _module_names(self, model: nn.Module) -> set[str]:
         self.sightings = []
-        return {name for name, module in model.named_modules() if not isinstance(module, jit.ScriptModule)}
+        # What a softmax gives, or the dropout after it, is attention between tokens and no map of the image.
+        skipped = (jit.ScriptModule, nn.Softmax)
+        return {
+            name
+            for name, module in model.named_modules()
+            if not (isinstance(module, skipped) or (isinstance(module, nn.Dropout) and "attention" in name))
+        }
 
     def _keep(self, key: tuple[str, bool, int], value: Tensor) -> None:
         self.sightings.append(_Sighting(key, value.shape, float(value.sum())))

@@ -48,6 +48,13 @@ class ClassTask(Task):
     def after_activation(self) -> "ClassTask":
         return replace(self, outputs=self.outputs or "probs")
 
+    def check_activation(self, selected: Tensor) -> None:
+        if self.outputs == "logits" and selected.shape[1] == 1 and selected.min() >= 0 and selected.max() <= 1:
+            raise DubitoError(
+                "The model ends in a sigmoid, whose values would all mean class 1 if they were read as logits; leave "
+                "outputs out, and open a saved folder with --unfitted (fitted=False in Python) to fit it again."
+            )
+
     def decode(self, selected: Maps) -> Maps:
         if self.outputs == "probs":
             return self._from_probs(selected)
