@@ -30,7 +30,6 @@ class Pair:
     image: Tensor
     target: Any
     clip: Hashable = None
-    time: float | None = None
 
 
 def as_pair(item: Any, index: int, task: str) -> Pair:

@@ -120,7 +120,7 @@ def recipe_for(task: str, preset: str | None = None, **changes: Any) -> Recipe:
         raise DubitoError(f"There is no task {task!r} to train for; use one of {', '.join(tasks)}.")
     if task == "regression" and not changes.get("depth"):
         # Nothing says what a mirror, a zoom or another light does to such values, so none is used unasked.
-        base = {"augment": any(changes.get(name) for name in ("zoom", "flip", "crop")), "flip": False}
+        base: dict[str, Any] = {"augment": any(changes.get(name) for name in ("zoom", "flip", "crop")), "flip": False}
         base |= PRESETS.get(preset or "", {})
     else:
         base = PRESETS[preset] if preset else _TASK_DEFAULTS["depth" if task == "regression" else task]

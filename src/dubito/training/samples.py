@@ -25,7 +25,7 @@ from dubito.data.layouts import Example, Split
 from dubito.data.preprocess import Preprocess
 from dubito.runners.margins import Margins
 from dubito.training.augment import augment
-from dubito.training.items import Items, as_pair
+from dubito.training.items import Items, Pair, as_pair
 from dubito.training.recipe import Recipe
 from dubito.training.targets import OBJECT_HEADS, Targets, as_objects, named, resized_targets, target_of
 
@@ -93,12 +93,7 @@ class Samples:
             with borrowed_generators(torch.device("cpu"), *key) if self.may_be_random else nullcontext():
                 item = self.items[index]
             if not (isinstance(item, Example) or callable(item)):
-                pair = as_pair(item, index, self.task)
-                image = pair.image.detach().as_subclass(Tensor).float()
-                targets = self._for_heads(image, self._named(pair.target))
-                if self.margins:
-                    targets = {head: _over_input(each, image, self.margins) for head, each in targets.items()}
-                return Sample(image, targets, pair.clip, pair.time)
+                return self._as_it_is(as_pair(item, index, self.task))
             example = self._at_working_size(item(rng) if callable(item) else item)
             if isinstance(item, Example) and self._cached_bytes < _CACHED_BYTES:
                 self._cache[index] = example
@@ -109,6 +104,13 @@ class Samples:
             pixels, targets = augment(pixels, targets, recipe, rng)
         image = self.preprocess.normalise(torch.from_numpy(pixels).permute(2, 0, 1)[None])[0]
         return Sample(image, self._for_heads(image, targets), example.clip, example.time)
+
+    def _as_it_is(self, pair: Pair) -> Sample:
+        image = pair.image.detach().as_subclass(Tensor).float()
+        targets = self._for_heads(image, self._named(pair.target))
+        if self.margins:
+            targets = {head: _over_input(each, image, self.margins) for head, each in targets.items()}
+        return Sample(image, targets, pair.clip, None)
 
     def _named(self, target: object) -> Targets:
         return {} if self.heads == ["images"] else named(target, self.heads, self._kind)
