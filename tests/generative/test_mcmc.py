@@ -163,7 +163,7 @@ def test_a_constant_coordinate_counts_as_mixed():
         (bounded, [[5.0]], "is -inf at the start of chain 0"),
         (lambda x: -x, [[0.5]], r"gave shape \(1, 1\)"),
         (coin, [0.5, 0.6], r"shape \(chains, dimensions\)"),
-        (lambda x: Beta(2.0, 2.0).log_prob(x[:, 0]), [[3.0]], "minus infinity outside its support"),
+        (lambda x: Beta(2.0, 2.0, validate_args=True).log_prob(x[:, 0]), [[3.0]], "minus infinity outside its support"),
     ],
 )
 def test_a_bad_start_or_shape_is_named(sampler, log_prob, init, message):
