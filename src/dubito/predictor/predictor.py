@@ -215,7 +215,7 @@ class Predictor:
                 coverage and no risk.
             coverage: For conformal sets, masks and intervals. A set too small for it is refused. By default
                 it is 0.9, or there are none if the set is too small.
-            held_out: False for images that the model may have trained on. They can only raise the temperature or variance.
+            held_out: False for images that the model may have trained on. They can only add to the doubt.
         """
         if self.posterior.learned is not None or self.novelty:
             self.check_model()
