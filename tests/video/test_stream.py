@@ -1,3 +1,5 @@
+import sys
+
 import nets
 import numpy as np
 import pytest
@@ -28,6 +30,12 @@ def predictor():
 
 def same(first, second):
     return first.probs.equal(second.probs) and first.epistemic.equal(second.epistemic)
+
+
+def test_the_results_are_the_same_without_onnx_runtime(predictor, frames, monkeypatch):
+    expected = [out.probs for out in predictor.stream(frames)]
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert_close([out.probs for out in predictor.stream(frames)], expected)
 
 
 def test_a_still_scene_converges_on_all_the_draws(predictor, frames):

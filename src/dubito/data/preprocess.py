@@ -83,8 +83,8 @@ class Preprocess:
             images = (images * images.new_tensor(_LUMA).view(3, *across)).sum(1, keepdim=True)
         elif channels != len(self.mean) and (channels, len(self.mean)) != (1, 3):
             raise DubitoError(
-                f"The input has {channels} channels, and mean and std are for {len(self.mean)}; give one for each. "
-                "Images are read as grey or RGB: for other bands, call the predictor on a tensor."
+                f"The input has {channels} channels as it is read, and mean and std are for {len(self.mean)}. Images "
+                "are read as grey or RGB, so call a model of other bands on a tensor; otherwise give one for each."
             )
         mean, std = images.new_tensor([self.mean, self.std]).view(2, -1, *across)
         return ((images.flip(1) if self.bgr else images) - mean).div_(std)
