@@ -66,6 +66,8 @@ def files(tmp_path, monkeypatch, drive, quick_fits):
 def test_every_example_runs(page, files):
     """The commands of the reference pages download or train for minutes, so they are only parsed, below."""
     names, runs_commands = {}, "how-to" in page or "index" in page
+    if "import onnxruntime" in PAGES[page]:
+        pytest.importorskip("onnxruntime")
     if "best.pt" in PAGES[page]:
         torch.save(smp.FPN("resnet18", encoder_weights=None, classes=3).state_dict(), "best.pt")
     for language, file, block in BLOCK.findall(PAGES[page]):

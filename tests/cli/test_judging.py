@@ -181,6 +181,7 @@ def test_among_unlike_items_the_most_uncertain_are_chosen():
 
 
 def test_export_at_a_size_keeps_what_was_fitted(run, quick_fits):
+    pytest.importorskip("onnxruntime")
     images = torch.rand(12, 3, 16, 16)
     data = [(images, images.argmax(1))]
     Path("colours.py").write_text(SOURCE)

@@ -23,7 +23,6 @@ from dubito.batch.summary import write_summary
 from dubito.data.video import VideoReader, VideoWriter
 from dubito.evaluation.comparison import Comparison
 from dubito.evaluation.findings import read_findings
-from dubito.runners.onnx_session import Session
 
 TESTS = Path(__file__).parent.parent
 COMMANDS = {
@@ -158,6 +157,9 @@ def test_a_video_in_parts_is_the_video_as_one_stream(run, tiny):
 def test_many_images_at_once_give_what_python_gives(run, tiny, photo, request, monkeypatch, other_size):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
+    pytest.importorskip("onnxruntime")
+    from dubito.runners.onnx_session import Session
+
     runs, session = [], Session.__call__
     monkeypatch.setattr(Session, "__call__", lambda *arguments: runs.append(1) or session(*arguments))
     paths = [photo(f"in/{seed}.png", seed, other_size if seed == 9 else (30, 41)) for seed in range(20)]

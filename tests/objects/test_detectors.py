@@ -186,7 +186,7 @@ def test_what_cannot_be_done_is_refused(tmp_path):
         (lambda: wrapped("faster r-cnn", task="instances")(IMAGES), "gives no masks"),
         (lambda: wrapped("finished", classes=None)(IMAGES), "give classes="),
         (lambda: dubito.wrap(nn.Conv2d(3, 3, 1), "detection")(IMAGES), "needs logits and pred_boxes"),
-        (lambda: dubito.export(wrapped("yolo"), tmp_path / "x.onnx", size=(64, 64)), "cannot be exported"),
+        (lambda: dubito.export(wrapped("yolo"), tmp_path / "x.onnx", size=(64, 64)), "be exported|onnxruntime"),
         (lambda: list(wrapped("yolo").stream([discs(0)[0]] * 2, smooth="ema")), "not smoothed"),
         (lambda: wrapped("yolo")(IMAGES * torch.nan), "NaN"),
         (

@@ -5,7 +5,7 @@ from torch import nn
 
 import dubito
 from dubito.core.prediction import ClassPrediction
-from dubito.predictor.targets import BinaryMaskCheck
+from dubito.predictor.targets import LabelCheck
 
 
 def brightest_channel(classes, task, method="none"):
@@ -21,7 +21,7 @@ def coloured(labels, classes):
 
 def refusal(predicted, true, classes, margin=3.0):
     """With the evidence from two processes."""
-    checks = BinaryMaskCheck(), BinaryMaskCheck()
+    checks = LabelCheck(), LabelCheck()
     for check, labels, targets in zip(checks, predicted.tensor_split(2), true.tensor_split(2), strict=True):
         probs, zeros = (margin * F.one_hot(labels, classes).movedim(-1, 1).float()).softmax(1), labels * 0.0
         check.see(dubito.Batch(labels, targets), ClassPrediction(probs=probs, aleatoric=zeros, epistemic=zeros))

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dubito
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import seeded
 
 
 def state_of(model):
@@ -175,9 +175,12 @@ def test_the_shadow_follows_every_way_back_to_the_model(rewire):
     assert all(each.training for each in model.modules())
 
 
-def test_a_compiled_method_runs_as_plain_code():
+@pytest.mark.parametrize("is_method", [True, False])
+def test_a_compiled_function_runs_as_plain_code(is_method):
+    compiled = torch.compile(plain_forward, backend="eager")
+
     class Compiled(nets.Custom):
-        forward = torch.compile(plain_forward, backend="eager")
+        forward = compiled if is_method else lambda self, x: compiled(self, x)
 
     expected = dubito.wrap(nets.Custom(plain_forward), "segmentation")(nets.images())
     assert_close(dubito.wrap(Compiled(None), "segmentation")(nets.images()).epistemic, expected.epistemic)
@@ -205,7 +208,7 @@ RANDOM = [
 @pytest.mark.parametrize("draw", RANDOM)
 def test_seeded_numbers_come_from_generators_of_their_own(draw):
     def drawn(seed):
-        with borrowed_generators(torch.device("cpu"), seed):
+        with seeded(seed):
             values = draw(torch.ones(2, 9, 4, 4))
             assert torch.get_rng_state().equal(before)
         return values
@@ -216,7 +219,7 @@ def test_seeded_numbers_come_from_generators_of_their_own(draw):
 
 def test_seeded_dropout_gives_right_gradients_under_checkpointing():
     values = torch.ones(100, requires_grad=True)
-    with borrowed_generators(torch.device("cpu"), 0):
+    with seeded(0):
         dropped = checkpoint(F.dropout, values, use_reentrant=False)
     dropped.sum().backward()
     assert values.grad.equal(dropped)

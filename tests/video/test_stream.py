@@ -149,3 +149,14 @@ def test_evaluate_smooths_clips_and_measures_flicker(predictor, drive):
 def test_bad_options(predictor, frames, options, message):
     with pytest.raises(DubitoError, match=message):
         list(predictor.stream(frames[:2], **options))
+
+
+def test_a_stream_follows_a_change_of_the_weights():
+    model, frame = nets.segmenter(), np.full((24, 32, 3), 90, np.uint8)
+    predictor = dubito.wrap(model, "segmentation", "none")
+    stream = predictor.start_stream()
+    before = [stream.push(frame) for _ in range(3)][-1]
+    model[4].bias.data[0] += 5
+    after = [stream.push(frame) for _ in range(3)][-1]
+    torch.testing.assert_close(after.probs, predictor.predict(frame).probs, atol=1e-4, rtol=0)
+    assert (after.probs - before.probs).max() > 0.3

@@ -15,7 +15,7 @@ from torch import nn
 from dubito.adapters.base import Adapter, Hints
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.names import plain_name, under, unwrapped
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import seeded
 from dubito.nn.model_list import ModelList
 
 # The package that defines a model's class, and our module for it. Saved files hold only these keys.
@@ -87,7 +87,7 @@ def converted(model: nn.Module, state: dict[str, Any], published: dict[str, str]
     """``state`` in the names and shapes that the installed transformers gives to the parts of ``model`` from it."""
     state = {(published or {}).get(plain_name(name), plain_name(name)): value for name, value in state.items()}
     for prefix, part in _transformers_parts(model).items():
-        with borrowed_generators(torch.device("cpu")):
+        with seeded():
             own = _transformers().converted(part, under(prefix, state))
         state = {name: value for name, value in state.items() if not name.startswith(prefix)}
         state |= {prefix + name: value for name, value in own.items()}
@@ -116,7 +116,7 @@ def build(architecture: dict[str, Any]) -> nn.Module:
         return ModelList(map(build, architecture["members"]))
     builder = adapter(architecture["library"])
     try:
-        with borrowed_generators(torch.device("cpu")):
+        with seeded():
             return builder.build(architecture["config"]).eval()
     except Exception as error:
         raise DubitoError(f"Cannot build the saved architecture ({first_line(error)}); pass it as model=.") from error

@@ -75,3 +75,6 @@ def main() -> None:
         sys.exit(1)
     finally:
         finish_starting()
+        # Libraries that are built on nanobind, such as recent Triton, list at exit what was not collected as leaks.
+        if any(each.__module__ == "nanobind" for each in type.__subclasses__(type)):
+            gc.unfreeze()

@@ -153,7 +153,10 @@ class _Prepared:
         from dubito.predictor.inputs import read_for, tensors_for
 
         for number, each in enumerate(self.inputs, 1):
-            for source in (image for image, _ in timed_frames(each.path)) if each.is_video else [each.path]:
+            frames = (
+                timed_frames(each.path, self.predictor.preprocess.pixel_range) if each.is_video else [(each.path, None)]
+            )
+            for source, _ in frames:
                 tensors = list(tensors_for(self.predictor, read_for(self.predictor, source)))
                 clips = [str(each.path)] if each.is_video or len(tensors) > 1 else None  # or the slices of a volume
                 yield from (Batch(images, clips=clips) for images in tensors)

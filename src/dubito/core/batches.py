@@ -168,7 +168,8 @@ def _are_same(first: Any, second: Any) -> bool:
 
 
 def _from_parts(parts: Sequence[Any], names: set[str]) -> Iterator[Batch]:
-    images, targets = [*parts, None, None][:2]
+    padded: list[Any] = [*parts, None, None]
+    images, targets = padded[:2]
     if not all(part is None or _names_images(part, names) for part in parts[2:]):
         raise DubitoError(
             f"A batch has {len(parts)} parts, and dubito cannot tell what each is; give batches of (images, targets), "

@@ -4,7 +4,7 @@ import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from dubito.core.dispatch import Intercepted, Run
 
@@ -43,13 +43,15 @@ class Generators:
 
     key: tuple[int, ...]
     intercepts_all: bool = False
+    uses: int = 0
     _made: dict[torch.device, torch.Generator] = field(default_factory=dict)
 
     @property
     def were_used(self) -> bool:
-        return bool(self._made)
+        return self.uses > 0
 
     def on(self, device: torch.device) -> torch.Generator:
+        self.uses += 1
         if device not in self._made:
             self._made[device] = torch_generator(device, *self.key)
         return self._made[device]
@@ -59,9 +61,9 @@ _CURRENT: ContextVar[Generators] = ContextVar("generators")
 
 
 @contextmanager
-def borrowed_generators(device: torch.device, *key: int) -> Iterator[None]:
+def seeded(*key: int) -> Iterator[None]:
     """For a while, this thread's random numbers come from generators that depend on ``key`` alone, on every device."""
-    with _drawing_from(Generators(key)), _RandomFunctions():
+    with _drawing_from(Generators(key)), RandomFunctions():
         yield
 
 
@@ -81,23 +83,37 @@ def _drawing_from(generators: Generators) -> Iterator[Generators]:
         _CURRENT.reset(token)
 
 
-class _RandomFunctions(TorchFunctionMode):
-    """Intercepting operations is slow, so it is done only inside the functions that may draw."""
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Inside ``seeded``, for a hot loop: only ``run_seeded`` and ``RandomFunctions`` then reach its generators."""
+    is_watched = isinstance(_get_current_function_mode(), RandomFunctions)
+    with _pop_mode_temporarily() if is_watched else nullcontext():
+        yield
+
+
+class RandomFunctions(TorchFunctionMode):
+    """Hands them this thread's generators. Intercepting operations is slow, so it is done only inside those functions.
+
+    Attributes:
+        was_needed: Some function drew from them.
+    """
+
+    was_needed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _may_draw(getattr(func, "__name__", "")) or _is_intercepted() or _is_recomputed_later():
+        generators = _CURRENT.get(None) if _may_draw(getattr(func, "__name__", "")) else None
+        if generators is None or generators.intercepts_all or _is_recomputed_later():
             return func(*args, **(kwargs or {}))
+        uses = generators.uses
         with Intercepted(run_seeded):
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+        self.was_needed |= generators.uses > uses
+        return result
 
 
 @cache
 def _may_draw(name: str) -> bool:
     return bool(_RANDOM_NAMES.search(name))
-
-
-def _is_intercepted() -> bool:
-    return (generators := _CURRENT.get(None)) is not None and generators.intercepts_all
 
 
 def _is_recomputed_later() -> bool:

@@ -185,7 +185,7 @@ class _Copier:
         return own
 
     def _function(self, function: FunctionType) -> Any:
-        if (eager := vars(function).get("_torchdynamo_orig_callable")) is not None:
+        if (eager := _uncompiled(function)) is not None:
             return self._rebound(eager)
         self._noted(function, function)  # it may refer to itself
         cells = tuple(map(self._cell, function.__closure__ or ()))
@@ -226,11 +226,18 @@ def _handling(kind: type) -> tuple[type | None, bool, str | None]:
     """The class of the shadow, whether it only reads its buffers, and the child that it is a mere wrapper of."""
     if issubclass(kind, torch.jit.ScriptModule):
         return None, False, None
-    # The model's own finaliser would free what the two share.
-    own = type(kind.__name__, (kind,), {"__del__": lambda self: None}) if hasattr(kind, "__del__") else kind
+    methods = {name: each for parent in reversed(kind.__mro__) for name, each in vars(parent).items()}
+    replaced = {name: eager for name, each in methods.items() if (eager := _uncompiled(each))}
+    if "__del__" in methods:  # it would free what the two share
+        replaced["__del__"] = lambda self: None
+    own = type(kind)(kind.__name__, (kind,), replaced) if replaced else kind
     inner = "module" if issubclass(kind, _PARALLEL) else "_orig_mod" if kind.__name__ == "OptimizedModule" else None
     # Batch norm holds most of the buffers of most models. A subclass from elsewhere may adapt them as it runs.
     return own, issubclass(kind, _BatchNorm) and kind.__module__.startswith(("torch.", "timm.")), inner
+
+
+def _uncompiled(function: object) -> Any:
+    return vars(function).get("_torchdynamo_orig_callable") if type(function) is FunctionType else None
 
 
 def _script_copy(module: Any) -> Any:

@@ -24,7 +24,7 @@ from dubito.metrics.pdq import PDQ
 from dubito.metrics.regression import RegressionMetrics
 from dubito.metrics.scores import Rankings, ScoreHistogram
 from dubito.metrics.tally import Tally
-from dubito.predictor.targets import BinaryMaskCheck
+from dubito.predictor.targets import LabelCheck
 from dubito.video.flicker import Flicker
 
 _SAMPLE_VALUES = 6_000_000
@@ -60,7 +60,7 @@ class Findings(Generic[Metrics]):
     trained_on: int = 0
     risk_learned_on: int = 0
     pixels: PixelSample = field(default_factory=PixelSample)
-    check: BinaryMaskCheck = field(default_factory=BinaryMaskCheck)
+    check: LabelCheck = field(default_factory=LabelCheck)
 
     def offer_sample(self, key: float, batch: Batch) -> None:
         heapq.heappush(self.sample, (key, batch))
@@ -83,7 +83,7 @@ class Findings(Generic[Metrics]):
 
 # Loading builds these plain records and tensors, and refuses anything else.
 _HELD: list = [Findings, Batch, Gallery, Exhibit, Scorecard, ImageScores, Flicker, Tally, Rankings, ScoreHistogram]
-_HELD += [ClassMetrics, CalibrationHistogram, GroupedCounts, PatchHistogram, RegressionMetrics, BinaryMaskCheck]
+_HELD += [ClassMetrics, CalibrationHistogram, GroupedCounts, PatchHistogram, RegressionMetrics, LabelCheck]
 _HELD += [ObjectMetrics, MeanAveragePrecision, PDQ, np.ndarray, np.dtype, np.dtypes.Float64DType]
 _HELD += [PixelSample, KeyedSample, np.empty(0).__reduce__()[0]]
 

@@ -16,7 +16,7 @@ from dubito.metrics.matching import LEAST_IOU
 from dubito.metrics.objects import ObjectMetrics
 from dubito.nn.model_list import ModelList
 from dubito.predictor.predictor import Predictor
-from dubito.predictor.targets import BinaryMaskCheck, beside_truth
+from dubito.predictor.targets import LabelCheck, beside_truth
 from dubito.report import charts
 from dubito.report.verdict import Baseline
 from dubito.tasks.detectors import own_thresholds
@@ -24,7 +24,7 @@ from dubito.video.smoothing import Smoothing
 
 
 def judge_objects(predictor: Predictor, loader: Iterable[Any], seed: int) -> dict[str, float]:
-    metrics, check = ObjectMetrics(), BinaryMaskCheck()
+    metrics, check = ObjectMetrics(), LabelCheck()
     for batch in batches_of(loader):
         check.see(batch, prediction := predictor(batch.images, seed=seed))
         for found, truth in beside_truth(prediction, batch):

@@ -12,7 +12,7 @@ from dubito.core.prediction import ClassPrediction, RegressionPrediction
 from dubito.evaluation.walk import Step
 from dubito.metrics import ClassMetrics, RegressionMetrics, kendall_tau, ranking_iou
 from dubito.metrics.tally import Floats, image_sums, ratio
-from dubito.predictor.targets import BinaryMaskCheck
+from dubito.predictor.targets import LabelCheck
 from dubito.video.flicker import Flicker
 
 _RANKING_PERCENTS = (10, 30, 50, 70)
@@ -42,7 +42,7 @@ class Scorecard:
     _unfamiliar: list[bool] = field(default_factory=list)
     _flicker: Flicker = field(default_factory=Flicker)
     _coverage: list[Floats] = field(default_factory=list)
-    _check: BinaryMaskCheck = field(default_factory=BinaryMaskCheck)
+    _check: LabelCheck = field(default_factory=LabelCheck)
 
     def add(self, step: Step) -> ImageScores:
         prediction, targets = step.prediction, step.targets

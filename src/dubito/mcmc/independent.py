@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 
 from dubito.core.errors import DubitoError
 from dubito.core.float64 import near_float64
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import seeded
 from dubito.mcmc.target import LogProb, evaluated
 
 _BATCH, _MOST_PROPOSALS = 2**16, 10**8
@@ -37,7 +37,7 @@ def importance_sampling(
     log_prob: LogProb, proposal: Distribution, count: int = 10_000, *, seed: int = 0
 ) -> WeightedSamples:
     """``proposal`` is a torch distribution over one point, with tails at least as heavy as the target's."""
-    with borrowed_generators(torch.device("cpu"), seed):
+    with seeded(seed):
         samples, log_weights = _proposed(log_prob, proposal, count)
     if not log_weights.isfinite().any():
         raise DubitoError("The target's density is 0 or NaN at every proposal; give a proposal that covers it.")
@@ -52,7 +52,7 @@ def rejection_sampling(
 ) -> Tensor:
     """(count, D) exact samples. ``log_bound`` is at least ``log_prob - proposal.log_prob`` everywhere."""
     kept: list[Tensor] = []
-    with borrowed_generators(torch.device("cpu"), seed):
+    with seeded(seed):
         for _ in range(_MOST_PROPOSALS // _BATCH):
             samples, log_weights = _proposed(log_prob, proposal, _BATCH)
             if log_weights.max() > log_bound + 1e-5 * (1 + abs(log_bound)):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubito.core.seeds import borrowed_generators, run_seeded, seeded_operations, torch_generator
+from dubito.core.seeds import run_seeded, seeded, seeded_operations, torch_generator
 from dubito.mcmc.target import LogProb, check_finite, evaluated
 
 
@@ -34,5 +34,5 @@ def seeded_run(log_prob: LogProb | None, start: Tensor, seed: int, others_draw: 
     with seeded_operations(run_seeded, seed) as generators:
         if log_prob:
             check_finite(evaluated(log_prob, start), "log_prob")
-    with borrowed_generators(start.device, seed) if others_draw or generators.were_used else nullcontext():
+    with seeded(seed) if others_draw or generators.were_used else nullcontext():
         yield Noise(torch_generator(start.device, seed, 1))

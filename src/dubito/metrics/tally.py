@@ -14,7 +14,7 @@ Floats = NDArray[np.float64]
 
 def ratio(numerator: ArrayLike, denominator: ArrayLike) -> Floats:
     """A quotient in which 0/0 is NaN without a warning."""
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", divide="ignore"):
         return np.divide(numerator, denominator, dtype=np.float64)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.maps import cropped
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import seeded
 from dubito.nn.latent import Latent, latent_at, latent_divergence, log_density_ratio
 from dubito.nn.losses import gaussian_nll
 
@@ -68,7 +68,7 @@ class VAE(nn.Module):
     @torch.no_grad()
     def sample(self, count: int, seed: int = 0) -> Tensor:
         like = next(self.parameters())
-        with borrowed_generators(like.device, seed):
+        with seeded(seed):
             return self.decode(like.new_empty(count, self.config["latents"]).normal_()).clamp(0, 1)
 
     def elbo(self, images: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class VAE(nn.Module):
     @torch.no_grad()
     def anomaly(self, images: Tensor, samples: int = 16, seed: int = 0) -> Tensor:
         """(B,) minus the bound, in nats for each value. An image plainer than the training ones can score low."""
-        with borrowed_generators(images.device, seed):
+        with seeded(seed):
             return -self.bound(images, samples) / math.prod(self.shape)
 
     def loss(self, images: Tensor) -> tuple[Tensor, Tensor]:

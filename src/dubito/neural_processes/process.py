@@ -15,7 +15,7 @@ from dubito.checkpoints.folder import MANIFEST, damaged, read_folder, write_fold
 from dubito.core.errors import DivergedError, DubitoError
 from dubito.core.maps import Maps
 from dubito.core.prediction import RegressionPrediction
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import seeded
 from dubito.core.summary import RegressionSummary
 from dubito.neural_processes.episodes import Episode, pixel_places
 from dubito.neural_processes.networks import Decoder, SetEncoder, floored
@@ -53,7 +53,7 @@ class NeuralProcess(nn.Module):
         """Train in place, by Adam on a cosine schedule."""
         optimizer = torch.optim.Adam(self.parameters(), learning_rate, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        with borrowed_generators(self._like.device, seed), torch.enable_grad():
+        with seeded(seed), torch.enable_grad():
             for step, episode in enumerate(islice(episodes, steps), 1):
                 if not (loss := self.loss(episode)).isfinite():
                     raise DivergedError(f"The loss became {loss.item()} in step {step}; lower the learning rate.")
@@ -139,7 +139,7 @@ class NeuralProcess(nn.Module):
             return
         for start in range(0, samples, _DRAWS_AT_ONCE):
             count = min(_DRAWS_AT_ONCE, samples - start)
-            with borrowed_generators(x.device, seed, start):
+            with seeded(seed, start):
                 drawn = (
                     [codes[0], self._latent(x, y).sample(torch.Size([count]))]
                     if self.has_latent

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.protocols import Problem
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import seeded
 from dubito.mcmc import NotMixedWarning, hmc
 from dubito.mcmc.chains import split_r_hat
 from dubito.posteriors.parts.course import check_positive, fresh_leaves
@@ -62,7 +62,7 @@ class Hamiltonian(Members):
 
         def of_chains(flats: Tensor) -> Tensor:
             # A likelihood that draws random numbers must draw the same ones each time, or energy is not conserved.
-            with borrowed_generators(flats.device):
+            with seeded():
                 return torch.vmap(log_posterior, randomness="same")(flats)
 
         init = torch.cat([each.flatten() for each in start.values()]).expand(self.chains, -1)

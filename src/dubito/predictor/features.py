@@ -12,7 +12,7 @@ from dubito.core.batches import Batch
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.predictor.mosaic import TiledBatches
 from dubito.predictor.request import Request
-from dubito.predictor.targets import BinaryMaskCheck, targets_at_working_size
+from dubito.predictor.targets import LabelCheck, targets_at_working_size
 from dubito.runners.taps import Capture, Tap
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def feature_stream(
     predictor: "Predictor", batches: Iterable[Batch], taps: Sequence[Tap], opinions: OpinionSamples | None = None
 ) -> Iterator[TileFeatures]:
     """Where noise reaches the features, an image's content chooses its seed, and not its place in the loader."""
-    origins, check, seeds = Origins(), BinaryMaskCheck(), None
+    origins, check, seeds = Origins(), LabelCheck(), None
     for batch in batches:
         of_batch, tiles = origins.of(batch), list(TiledBatches([batch], predictor.tiles_for))
         seeds = seeds or (_SEEDS if _are_noisy(predictor, tiles[0].images[:2], taps) else 1)

@@ -19,7 +19,7 @@ from dubito.core.batches import Batch, batches_of, opening_of, repeatable
 from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction
 from dubito.core.protocols import Posterior
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import seeded
 from dubito.metrics.matching import Matches, matched
 from dubito.posteriors.dropout import Dropout
 from dubito.predictor.features import feature_stream
@@ -27,7 +27,7 @@ from dubito.predictor.mosaic import TiledBatches
 from dubito.predictor.problem import QUICK_VALUES, FitProblem, Report
 from dubito.predictor.request import Request
 from dubito.predictor.samples import sampled_draws
-from dubito.predictor.targets import BinaryMaskCheck, beside_truth, targets_at_working_size
+from dubito.predictor.targets import LabelCheck, beside_truth, targets_at_working_size
 from dubito.runners.taps import Tap, choose_taps
 from dubito.tasks.objects import ObjectTask
 
@@ -84,7 +84,7 @@ def _without_promises(calibration: Calibration) -> Calibration | None:
 
 def _check_labels(plain: "Predictor", batches: Iterable[Batch]) -> None:
     """So that nothing is learned from labels that are numbered wrongly."""
-    check = BinaryMaskCheck()
+    check = LabelCheck()
     for batch in batches:
         check.see(batch, plain(batch.images))
     check.finish()
@@ -124,7 +124,7 @@ def _fitted_posterior(predictor: "Predictor", problem: FitProblem, has_labels: b
         raise DubitoError(f"The method {posterior.name!r} learns from labels; give batches of (images, targets).")
     if predictor.calibration and not learns:
         return posterior  # a calibration holds only for the noise that it was learned with
-    with torch.inference_mode(False), borrowed_generators(predictor.device or torch.device("cpu"), seed):
+    with torch.inference_mode(False), seeded(seed):
         fitted = posterior.fitted(problem)
     if learns and fitted is not posterior and fitted.name == posterior.name and problem.has_labels:
         problem.note(problem.verdict(fitted))
@@ -188,7 +188,7 @@ def feature_taps(predictor: "Predictor", images: Tensor) -> list[Tap]:
 
 
 def _matched(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tuple[Matches, object]]:
-    check = BinaryMaskCheck()
+    check = LabelCheck()
     for batch in batches:
         check.see(batch, prediction := predictor(batch.images))
         for index, (found, truth) in enumerate(beside_truth(prediction, batch)):
@@ -197,7 +197,7 @@ def _matched(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tuple
 
 
 def _labelled(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tuple[Prediction, Batch]]:
-    check = BinaryMaskCheck(getattr(predictor.calibration, "temperature", 1.0))
+    check = LabelCheck(getattr(predictor.calibration, "temperature", 1.0))
     for batch in batches:
         prediction = predictor(batch.images)
         check.see(batch, prediction)

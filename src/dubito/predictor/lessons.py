@@ -15,7 +15,7 @@ from dubito.core.modules import dtype_of
 from dubito.core.prediction import Prediction
 from dubito.core.protocols import Noise, Posterior
 from dubito.core.seeds import generator
-from dubito.predictor.targets import BinaryMaskCheck, targets_at_working_size
+from dubito.predictor.targets import LabelCheck, targets_at_working_size
 from dubito.runners.forward import Forward
 from dubito.runners.rehearsal import Rehearsal
 
@@ -44,7 +44,7 @@ class LessonMaker:
     """``plain`` is the predictor with no noise."""
 
     def __init__(self, plain: "Predictor") -> None:
-        self._plain, self._rng, self.mask_check = plain, generator(0), BinaryMaskCheck()
+        self._plain, self._rng, self.label_check = plain, generator(0), LabelCheck()
         self._shapes: dict[torch.Size, Prediction] = {}
 
     def outline(self, images: Tensor) -> Prediction:
@@ -75,7 +75,7 @@ class LessonMaker:
         if teacher:
             taught = _taught(teacher, batch.images, outline).map(lambda values: on_grid(values, grid).clone())
         else:
-            self.mask_check.see(batch, outline)
+            self.label_check.see(batch, outline)
         targets = taught.epistemic if taught else on_grid(targets_at_working_size(task, batch, outline), grid)
         pixels = int(np.prod([each.step for each in grid])) if is_dense else None
         return BatchLesson(Rehearsal(forward, record), forward.images.shape[2:], grid, targets.clone(), taught, pixels)

@@ -7,7 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from dubito import adapters, models
@@ -17,7 +16,7 @@ from dubito.checkpoints.folder import MANIFEST
 from dubito.checkpoints.weights import load_weights, published_weights, read_weights
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.names import unwrapped
-from dubito.core.seeds import borrowed_generators, forked_global_generator
+from dubito.core.seeds import forked_global_generator, seeded
 from dubito.predictor.model_files import model_from
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.restoring import restore
@@ -149,7 +148,7 @@ def _create(name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Mo
 @contextmanager
 def _creating(name: str, advice: str, randomness: AbstractContextManager[None] | None = None) -> Iterator[None]:
     try:
-        with randomness or borrowed_generators(torch.device("cpu")):
+        with randomness or seeded():
             yield
     except DubitoError:
         raise

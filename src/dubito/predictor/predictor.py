@@ -137,7 +137,7 @@ class Predictor:
 
     def run(self, images: Tensor, request: Request) -> Prediction:
         check_input(images)
-        if not (request.turn or torch.compiler.is_compiling()):  # a stream and a graph are checked as they begin
+        if not (request.turn or torch.compiler.is_compiling()):  # a stream watches the model itself
             self.check_model()
 
         def predict(tile: Tile, request: Request) -> Prediction:

@@ -152,7 +152,7 @@ class FitProblem:
             if known(lesson.targets).any():
                 any_known = True
                 yield lesson
-        self._maker.mask_check.finish()
+        self._maker.label_check.finish()
         if not any_known:
             raise DubitoError("There is no labelled example to learn from; check ignore_index, or give more data.")
 

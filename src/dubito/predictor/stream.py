@@ -19,6 +19,7 @@ from dubito.core.prediction import Prediction
 from dubito.core.summary import Summary
 from dubito.data.images import ImageSource, read_image
 from dubito.predictor.request import Request
+from dubito.predictor.staleness import ModelStamp
 from dubito.runners.fast import FastRunner
 from dubito.runners.forward import Turn
 from dubito.runners.frozen import FrozenRunner
@@ -51,7 +52,7 @@ class _Job:
 class Stream:
     """It owns all its state, so any number of streams can share a predictor.
 
-    A frame with no usable past (the first, or one after a cut, a gap or a change of size) gets all the predictor's
+    A frame with no usable past (the first, or one after a cut, a gap or a change of size or weights) gets all the predictor's
     draws, exactly as ``predict`` would give it.
     """
 
@@ -60,10 +61,8 @@ class Stream:
     ) -> None:
         if not 0 < fps < math.inf:
             raise DubitoError(f"fps is {fps}; give the number of frames a second.")
-        self._predictor, self._engine = predictor, FrozenRunner()
-        self._smoothed = (
-            predictor.variant(runner=self._engine) if isinstance(predictor.runner, FastRunner) else predictor
-        )
+        self._predictor = predictor
+        self._take_model()
         self._smoothing, self._interval, self._request = smoothing, 1 / fps, request
         self._flow = (flow or DisFlow()) if smoothing and smoothing.follow_flow else None
         self._time, self._previous = -self._interval, np.empty(0)
@@ -111,6 +110,12 @@ class Stream:
                 raise
             yield from (each.result() for each in waiting)
 
+    def _take_model(self) -> None:
+        """The engine freezes the model as it is now."""
+        predictor, self._engine, self._stamp = self._predictor, FrozenRunner(), ModelStamp(self._predictor.model)
+        is_fast = isinstance(predictor.runner, FastRunner)
+        self._smoothed = predictor.variant(runner=self._engine) if is_fast else predictor
+
     def _read(self, frame: ImageSource) -> np.ndarray:
         return read_image(frame, self._predictor.preprocess.pixel_range)
 
@@ -134,6 +139,9 @@ class Stream:
             return _Job(lambda: self._predictor.run(images, replace(self._request, samples=None)))
         if images.ndim != 4 or len(images) != 1:
             raise DubitoError(f"A frame has shape {tuple(images.shape)}; smoothing takes one image at a time.")
+        if not self._stamp.fits(self._predictor.model):
+            self._take_model()
+            self.reset()
         previous, self._previous = self._previous, motion_frame(self._predictor.preprocess.picture(images[0]))
         size, self._size = self._size, (*images.shape, *source_size)
         smoother, self._smoother = self._smoother, None

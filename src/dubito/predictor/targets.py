@@ -17,7 +17,7 @@ from dubito.predictor.votes import Vote, class_votes, object_votes
 _ZERO, _ONE, _WHITE = 1, 2, 4
 
 
-class BinaryMaskCheck:
+class LabelCheck:
     """Refuses labels that do not mean what they are read as, so that every figure would be wrong.
 
     Those are masks in which 255 is the object and not the void, and classes that the model numbers otherwise. It
@@ -50,7 +50,7 @@ class BinaryMaskCheck:
             self._about = prediction.shape[1], "pixels" if prediction.map_size else "images", batch.label_names
             self._add(class_votes(prediction.probs, targets, self._temperature))
 
-    def merge(self, other: "BinaryMaskCheck") -> None:
+    def merge(self, other: "LabelCheck") -> None:
         self._marks |= {key: marks | self._marks.get(key, 0) for key, marks in other._marks.items()}
         self._about = self._about or other._about
         self._add(other._votes.items())

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError, ModelError, first_line
 from dubito.core.memory import naming_lack_of_memory
 from dubito.core.protocols import Noise, Posterior, Sampling, Task
-from dubito.core.seeds import run_seeded, seeded_operations
+from dubito.core.seeds import RandomFunctions, run_seeded, seeded_operations
 from dubito.core.shadow import Weights, shadow_of
 from dubito.runners.margins import Margins
 from dubito.runners.taps import Capture
@@ -128,7 +128,8 @@ class Forward:
     def differentiable(self, value_of: Callable[[Noise], Tensor]) -> Tensor:
         """The output with these values in place of the noise. Gradients flow to them, never to the model."""
         model = shadow_of(self.model, "detached" if self.weights == "shared" else self.weights)
-        return self._selected(model, self.images.clone(), value_of)
+        with RandomFunctions():
+            return self._selected(model, self.images.clone(), value_of)
 
     def precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.images.device.type, torch.bfloat16, enabled=self.bfloat16)

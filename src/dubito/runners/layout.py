@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dubito.core.seeds import is_random, run_seeded
+
 aten = torch.ops.aten
 CONVOLUTIONS = (aten.conv2d.default, aten.conv2d.padding)
 
 
 def call(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return _REPLACEMENTS.get(op, op)(*args, **kwargs)
+    return run_seeded(op, tuple(args), kwargs) if is_random(op) else _REPLACEMENTS.get(op, op)(*args, **kwargs)
 
 
 def call_plainly(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

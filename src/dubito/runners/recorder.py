@@ -15,7 +15,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from dubito.core.protocols import Noise
-from dubito.core.seeds import is_random, run_seeded
 from dubito.runners.forward import Observer
 from dubito.runners.heap import release_freed_memory
 from dubito.runners.layout import aten, call
@@ -77,12 +76,12 @@ class Recorder(Observer):
 
     def _followed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._noisy or self.obstacle:
-            return _call(op, args, kwargs)
+            return call(op, args, kwargs)
         written = [leaf for leaf in leaves(written_by(op, args, kwargs)) if isinstance(leaf, Tensor)]
         for tensor in written:
             self._preserve_constants(tensor)
         if not any(map(self.is_noisy, leaves((*args, *kwargs.values())))):
-            return _call(op, args, kwargs)
+            return call(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             self.obstacle = f"the model reshapes a noisy tensor in place ({op})"
         return self._record(op, args, kwargs, [self._written_memory(tensor) for tensor in written])
@@ -93,7 +92,7 @@ class Recorder(Observer):
         known = {*step.reads()}
         if op in RESIZE_MODES:
             self.last_resized = {step.args[0]: args[0].clone()}
-        result = _call(op, args, kwargs)
+        result = call(op, args, kwargs)
         step.is_guard = op.namespace != "aten" or torch.Tag.dynamic_output_shape in op.tags
         for leaf in leaves(result):
             if not isinstance(leaf, Tensor):
@@ -156,10 +155,6 @@ class _ExitWatch(TorchFunctionMode):
             if any(map(self.recorder.is_noisy, leaves(read))):
                 self.recorder.obstacle = f"the model reads noisy values outside PyTorch ({func.__name__})"
         return func(*args, **(kwargs or {}))
-
-
-def _call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return run_seeded(op, args, kwargs) if is_random(op) else call(op, args, kwargs)
 
 
 def storage_of(tensor: Tensor) -> StorageWeakRef:

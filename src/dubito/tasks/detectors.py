@@ -135,4 +135,8 @@ def stacked(images: list[Candidates]) -> Candidates:
     """With empty rows, so that all have as many and at least one."""
     rows = max(1, *(len(each.boxes) for each in images))
     parts = zip(*(vars(each).values() for each in images), strict=True)
-    return Candidates(*(torch.stack([F.pad(each, (0, 0, 0, rows - len(each))) for each in part]) for part in parts))
+
+    def filled(values: Tensor) -> Tensor:
+        return torch.cat([values, values.new_zeros(rows - len(values), values.shape[1])])
+
+    return Candidates(*(torch.stack(list(map(filled, part))) for part in parts))

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from dubito.core.errors import DubitoError, first_line
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import seeded
 from dubito.data.layouts import Split
 from dubito.data.preprocess import Preprocess
 from dubito.models import ARCHITECTURES
@@ -49,7 +49,7 @@ def create(architecture: str, outputs: int, pretrained: bool, seed: int, **setti
         raise DubitoError(f"The architecture {architecture} has no {min(unknown)}; leave that option out.")
     defaults = {"encoder": DEFAULT_ENCODER, "pretrained": pretrained, "num_classes": outputs}
     try:
-        with borrowed_generators(torch.device("cpu"), seed):
+        with seeded(seed):
             return ARCHITECTURES[architecture](**{k: v for k, v in defaults.items() if k in taken} | settings)
     except DubitoError:
         raise

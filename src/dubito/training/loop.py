@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dubito.core.errors import DivergedError, DubitoError
 from dubito.core.memory import naming_lack_of_memory
 from dubito.core.modules import matching
-from dubito.core.seeds import borrowed_generators
+from dubito.core.seeds import seeded
 from dubito.training.objective import Objective
 from dubito.training.recipe import Recipe
 from dubito.training.samples import Samples
@@ -89,7 +89,7 @@ class Loop:
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * self.recipe.rate_at(self.done, self.total)
         with (
-            borrowed_generators(self.device, self.recipe.seed, self.done, self.objective.processes.rank),
+            seeded(self.recipe.seed, self.done, self.objective.processes.rank),
             torch.enable_grad(),
         ):
             with torch.autocast(self.device.type, self.low_type, enabled=self.low_type is not None):

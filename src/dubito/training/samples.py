@@ -19,7 +19,7 @@ from dubito.core.background import workers
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
-from dubito.core.seeds import borrowed_generators, generator
+from dubito.core.seeds import generator, seeded
 from dubito.data.joined import JoinedSplit
 from dubito.data.layouts import Example, Split
 from dubito.data.preprocess import Preprocess
@@ -90,7 +90,7 @@ class Samples:
         rng = generator(*key)
         if (example := self._cache.get(index)) is None:
             # A data set's own random changes then follow from the step too, and leave the global generator alone.
-            with borrowed_generators(torch.device("cpu"), *key) if self.may_be_random else nullcontext():
+            with seeded(*key) if self.may_be_random else nullcontext():
                 item = self.items[index]
             if not (isinstance(item, Example) or callable(item)):
                 return self._as_it_is(as_pair(item, index, self.task))

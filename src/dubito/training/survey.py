@@ -17,7 +17,7 @@ from dubito.core.labels import known
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.processes import Processes
 from dubito.core.protocols import Task
-from dubito.predictor.targets import BinaryMaskCheck, checked_targets
+from dubito.predictor.targets import LabelCheck, checked_targets
 from dubito.tasks.classes import USUAL_VOID
 from dubito.training.items import Name, origin_of
 from dubito.training.samples import PlainBatches, Sample, Samples, readers
@@ -55,7 +55,7 @@ class _Findings:
     """Of one process's share."""
 
     entries: list[Entry] = field(default_factory=list)
-    check: BinaryMaskCheck = field(default_factory=BinaryMaskCheck)
+    check: LabelCheck = field(default_factory=LabelCheck)
     has_labels: bool = False
     has_foreground: bool = False
     has_white: bool = False
@@ -126,7 +126,7 @@ def _each_read(samples: Samples, indices: Sequence[int]) -> Iterator[tuple[int, 
 
 
 def _refuse_bad(shares: Sequence[_Findings], needs_labels: bool, name: str) -> None:
-    check = BinaryMaskCheck()
+    check = LabelCheck()
     for share in shares:
         if share.refusal:
             raise DubitoError(share.refusal)

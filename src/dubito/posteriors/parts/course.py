@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +14,7 @@ from dubito.core.errors import DivergedError, DubitoError
 from dubito.core.labels import known
 from dubito.core.modules import tensors_in, typical_size
 from dubito.core.protocols import Lesson, Noise, Posterior, Problem
-from dubito.core.seeds import generator
+from dubito.core.seeds import RandomFunctions, generator, unwatched
 from dubito.posteriors.parts.layers import Where, check_where
 from dubito.posteriors.parts.weights import Listed
 
@@ -117,9 +118,10 @@ class Course:
         seed: int = 0,
     ) -> Iterator[None]:
         """Yields after each step, before the schedule moves on."""
-        limit = math.inf
+        limit, watch = math.inf, RandomFunctions()
         for step, picked in enumerate(self.picks(seed), 1):
-            loss = loss_of(picked)
+            with unwatched(), watch if step == 1 or watch.was_needed else nullcontext():
+                loss = loss_of(picked)
             if not abs(loss) < limit:
                 cause = "the data or the model's output" if step == 1 else "learning_rate, which may be too high"
                 raise DivergedError(
@@ -127,9 +129,10 @@ class Course:
                     "The predictor is as it was before."
                 )
             limit = min(limit, _BLOWN_UP * (abs(loss.item()) + 10))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+            with unwatched():
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
             yield
             if schedule:
                 schedule.step()
