@@ -6,6 +6,11 @@ import pytest
 import torch
 from hypothesis import settings
 
+# Commands take a GPU where there is one. Only the cases in tests/devices are written for that.
+if "DUBITO_DEVICE" not in os.environ:
+    os.environ.setdefault("DUBITO_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

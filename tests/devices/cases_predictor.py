@@ -205,3 +205,14 @@ def test_self_labelling(agrees):
         return len(self_labelled(p, data, entropy_threshold(p, data, 0.1)))
 
     agrees(case)
+
+
+def test_the_model_stays_where_it_is(agrees):
+    def case(device):
+        with same_weights():
+            model = nets.Custom(nets.residual_in_place)
+        out = dubito.wrap(model, "segmentation", device=device)(IMAGES)
+        assert model.stem.weight.is_cpu
+        return out.probs
+
+    agrees(case)

@@ -20,7 +20,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["cuda_rules", "apple_rules"] if DEVICE == "standin" else [DEVICE])
 def device(request, monkeypatch, quick_fits):
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # its rounding would hide a small fault
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # its rounding would hide a small fault
     if DEVICE == "standin":
         from devices.standin import RULES
 

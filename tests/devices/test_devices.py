@@ -4,6 +4,7 @@ pytest also takes them by name, as in ``DUBITO_DEVICE=mps pytest tests/devices/c
 """
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +13,14 @@ import pytest
 import torch
 from torch.utils import backend_registration
 
-REAL = os.environ.get("DUBITO_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
+REAL = os.environ.get("DUBITO_DEVICE") or ("cuda" if shutil.which("nvidia-smi") and torch.version.cuda else None)
 
 
 def run_cases(device):
     cases = sorted(Path(__file__).parent.glob("cases_*.py"))
     settings = os.environ | {"DUBITO_DEVICE": device}
+    if device == "cuda" and "DUBITO_GPUS" in settings:  # tests/conftest.py hid them
+        settings["CUDA_VISIBLE_DEVICES"] = settings["DUBITO_GPUS"]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *cases]
     done = subprocess.run(command, env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

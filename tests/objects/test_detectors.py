@@ -42,6 +42,15 @@ def mask_rcnn():
     return model
 
 
+def retinanet():
+    model = detection.RetinaNet(backbone(), anchor_generator=AnchorGenerator(((16,),), ((1.0,),)), **SMALL)
+    # With torchvision's own start all scores tie, and rounding decides their order.
+    for layer in model.head.classification_head.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight)
+    return model
+
+
 def detr(kind="Detr", **options):
     trunk = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"])
     sizes = {"d_model": 32, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "encoder_layers": 1, "decoder_layers": 3}
@@ -65,10 +74,7 @@ class Finished(nn.Module):
 MODELS = {
     "faster r-cnn": (lambda: two_stage(detection.FasterRCNN), {}),
     "mask r-cnn": (mask_rcnn, {}),
-    "retinanet": (
-        lambda: detection.RetinaNet(backbone(), anchor_generator=AnchorGenerator(((16,),), ((1.0,),)), **SMALL),
-        {"min_score": 0.005},
-    ),
+    "retinanet": (retinanet, {"min_score": 0.005}),
     "fcos": (lambda: detection.FCOS(backbone(), anchor_generator=AnchorGenerator(((8,),), ((1.0,),)), **SMALL), {}),
     "ssd": (
         lambda: detection.ssd.SSD(

@@ -200,11 +200,3 @@ def test_bfloat16_is_close_to_float32():
     assert reduced.probs.dtype == torch.float32
     assert 0 < (reduced.probs - exact.probs).abs().max() < 0.02
     assert is_replayed(predictor, images)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_gives_what_the_cpu_gives():
-    model, images = nets.Custom(nets.residual_in_place), nets.images()
-    out = dubito.wrap(model, "segmentation", device="cuda")(images)
-    assert_close(out.probs.cpu(), dubito.wrap(model, "segmentation")(images).probs, atol=5e-3, rtol=0)
-    assert not model.stem.weight.is_cuda

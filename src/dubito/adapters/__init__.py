@@ -9,7 +9,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from torch import nn
 
 from dubito.adapters.base import Adapter, Hints

@@ -8,7 +8,7 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from enum import Enum
 from functools import cache, partial
-from types import CellType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace, new_class
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -230,7 +230,7 @@ def _handling(kind: type) -> tuple[type | None, bool, str | None]:
     replaced = {name: eager for name, each in methods.items() if (eager := _uncompiled(each))}
     if "__del__" in methods:  # it would free what the two share
         replaced["__del__"] = lambda self: None
-    own = type(kind)(kind.__name__, (kind,), replaced) if replaced else kind
+    own = new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(replaced)) if replaced else kind
     inner = "module" if issubclass(kind, _PARALLEL) else "_orig_mod" if kind.__name__ == "OptimizedModule" else None
     # Batch norm holds most of the buffers of most models. A subclass from elsewhere may adapt them as it runs.
     return own, issubclass(kind, _BatchNorm) and kind.__module__.startswith(("torch.", "timm.")), inner

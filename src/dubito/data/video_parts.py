@@ -31,5 +31,5 @@ def frames_at(path: Path, times: Sequence[float]) -> Iterator[np.ndarray]:
             if time - reached > _WORTH_SEEKING:
                 video.seek(round(time * av.time_base))
                 frames = video.decode(video=0)
-            yield next(each for each in frames if each.time > time - 1e-4).to_ndarray(format="rgb24")
+            yield next(each for each in frames if (each.time or 0) > time - 1e-4).to_ndarray(format="rgb24")
             reached = time

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from dubito.core.errors import ModelError
 from dubito.core.maps import on_grid
-from dubito.core.seeds import generator
-from dubito.posteriors.point import PointEstimate
+from dubito.core.seeds import generator, seeded
+from dubito.core.shadow import shadow_of
 from dubito.predictor.padding import Padder
 from dubito.runners.forward import Forward
 from dubito.runners.survey import survey
@@ -73,7 +73,7 @@ def _plan(predictor: "Predictor", images: Tensor) -> list[str]:
     lines += [f"  {site.module or type(predictor.model).__name__}: {site.noise.describe()}" for site in sites]
     if len(sites) > _SITES_LISTED:
         lines[1 + _SITES_LISTED :] = [f"  and {len(sites) - _SITES_LISTED} more sites"]
-    plain = _seconds(lambda: replace(forward, posterior=PointEstimate())(0), images)
+    plain = _plain_seconds(forward)
     whole = _seconds(lambda: predictor(images), images)
     return [
         *lines,
@@ -81,6 +81,14 @@ def _plan(predictor: "Predictor", images: Tensor) -> list[str]:
         f"On {'x'.join(map(str, images.shape))}, a plain pass takes {plain * 1e3:.1f} ms and a whole call "
         f"{whole * 1e3:.1f} ms: {whole / plain:.2f} passes, or {whole / plain / predictor.samples:.2f} a draw.",
     ]
+
+
+def _plain_seconds(forward: Forward) -> float:
+    """As the user's own code would run the model: with none of dubito's watching, unless it draws random numbers."""
+    model = shadow_of(forward.model, forward.weights)
+    images = forward.margins.mirrored(forward.images) if forward.margins else forward.images
+    with torch.inference_mode(), forward.precision(), seeded() if forward.one_by_one else nullcontext():
+        return _seconds(lambda: forward.task.call(model, images.clone()), forward.images)
 
 
 def _likely_shape(predictor: "Predictor") -> tuple[int, ...]:

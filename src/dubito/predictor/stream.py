@@ -52,8 +52,8 @@ class _Job:
 class Stream:
     """It owns all its state, so any number of streams can share a predictor.
 
-    A frame with no usable past (the first, or one after a cut, a gap or a change of size or weights) gets all the predictor's
-    draws, exactly as ``predict`` would give it.
+    A frame with no usable past (the first, or one after a cut, a gap or a change of size or weights) gets all the
+    predictor's draws, exactly as ``predict`` would give it.
     """
 
     def __init__(

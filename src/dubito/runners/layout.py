@@ -36,6 +36,11 @@ def _upsample(maps: Tensor, *args: Any) -> Tensor:
     return aten.upsample_bilinear2d.vec(_channels_last(maps) if maps.stride(1) == 1 else maps, *args)
 
 
+def _batch_norm(maps: Tensor, *args: Any) -> Tensor:
+    """cuDNN's asks for the layout of its input, which vmap cannot tell."""
+    return aten.native_batch_norm(maps, *args[:-1])[0] if maps.is_cuda else aten.batch_norm.default(maps, *args)
+
+
 def _sum(values: Tensor, dim: Sequence[int] | None, keepdim: bool = False, **kwargs: Any) -> Tensor:
     """Over a stack of channels-last maps, torch would transpose as it adds."""
     if values.ndim != 5 or values.stride(2) != 1 or dim != [0] or keepdim:
@@ -57,6 +62,7 @@ _ANY_LAYOUT: dict[Callable[..., Any], Callable[..., Any]] = {
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     **{op: _convolving(op) for op in (*CONVOLUTIONS, aten.conv_transpose2d.input)},
     aten.upsample_bilinear2d.vec: _upsample,
+    aten.batch_norm.default: _batch_norm,
     aten.stack.default: _stack,
     aten.sum.dim_IntList: _sum,
     **_ANY_LAYOUT,
