@@ -84,7 +84,7 @@ class ObjectTask(Task):
             return output
         if isinstance(output, list) and all(isinstance(each, Mapping) and "scores" in each for each in output):
             return stacked([self._from_detections(each, frame) for each in output])
-        parts = {name: each.to(frame.device, torch.float32) for name, each in named_tensors(output).items()}
+        parts = {name: each.to(frame.device).float() for name, each in named_tensors(output).items()}
         if {"logits", "pred_boxes"} <= parts.keys():
             logits = parts["logits"]
             if self.outputs == "logits" and logits.shape[2] == 1:
