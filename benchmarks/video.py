@@ -17,8 +17,8 @@ import dubito
 from benchmarks.cases import CASES
 from dubito.data.layouts import Split, open_split
 from dubito.data.loader import SplitLoader
+from dubito.evaluation.predictions import iter_predictions
 from dubito.evaluation.scorecard import Scorecard
-from dubito.evaluation.walk import walk
 
 FPS = 15
 COLUMNS = {"nll": ".3f", "kendall_tau": ".2f", "ranking_iou_30": ".2f"}
@@ -51,7 +51,9 @@ def quality(clip: Split) -> None:
     print("| Method | Frames | fps |", " | ".join(COLUMNS), "|\n" + "|---" * (len(COLUMNS) + 3) + "|")
     for name, (predictor, smooth) in methods.items():
         whole, second_half = Scorecard(), Scorecard()
-        for number, step in enumerate(walk(predictor, SplitLoader(clip, predictor.prepare), 0, smooth, None)):
+        for number, step in enumerate(
+            iter_predictions(predictor, SplitLoader(clip, predictor.prepare), 0, smooth, None)
+        ):
             for scorecard in (whole, second_half) if number >= len(clip) // 2 else (whole,):
                 scorecard.add(step)
         rate = 1 / seconds_a_frame(predictor, [example.image for example in islice(clip, 30)], smooth=smooth)

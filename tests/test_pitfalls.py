@@ -182,7 +182,7 @@ def test_evaluate_and_shift_keep_names_as_text(run, tiny, photo):
 
 
 def test_the_proofreading_list_keeps_names_as_text(run, photo, monkeypatch):
-    monkeypatch.setattr("dubito.batch.detections.likely_mistakes", lambda _: [Doubt("merge", (1,), 0.25, (0, 0, 9, 9))])
+    monkeypatch.setattr("dubito.jobs.detections.likely_mistakes", lambda _: [Doubt("merge", (1,), 0.25, (0, 0, 9, 9))])
     Path("net.py").write_text("from dubito.models import EmbeddingFPN\nbuild = lambda: EmbeddingFPN('test_resnet')")
     photo(f"{ODD}.png", size=(32, 32))
     run("predict . --out out --model net.py:build --method none")

@@ -5,9 +5,9 @@ import os
 import signal
 import sys
 
-from dubito.batch import evaluate, job
 from dubito.cli import app
 from dubito.core.processes import joined_processes
+from dubito.jobs import evaluate, job
 
 SHORT = {(job, "PART_FRAMES"): 8, (evaluate, "_next_save"): lambda began: 0, (evaluate, "_VALUES_A_STRETCH"): 1}
 
@@ -26,7 +26,7 @@ if __name__ == "__main__":
         setattr(module, name, value)
     calls = itertools.count(1)
     job.Job.record = dying(job.Job.record, calls)
-    evaluate.write_findings = dying(evaluate.write_findings, calls)
+    evaluate.write_state = dying(evaluate.write_state, calls)
     with joined_processes():
         for command in sys.argv[1:]:
             app(command.split(), standalone_mode=False)

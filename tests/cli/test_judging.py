@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 import dubito
-from dubito.batch.selection import choose
 from dubito.data.corruptions import CORRUPTIONS
 from dubito.data.video import VideoWriter
+from dubito.jobs.selection import choose
 
 # The brightest of red, green and blue is the class.
 COLOURS = "--model colours.py:segmenter --task segmentation --mean 0,0,0 --std 1,1,1 --samples 4"

@@ -10,11 +10,11 @@ from cli.test_predict import frame_times, rows, write_video
 from cli.test_scale import files
 from PIL import Image
 
-from dubito.batch.predict import PredictJob
-from dubito.batch.rank import RankJob
 from dubito.cli import app
 from dubito.core.files import locked, resume_folder
 from dubito.evaluation.comparison import Comparison
+from dubito.jobs.predict import PredictJob
+from dubito.jobs.rank import RankJob
 
 
 @pytest.fixture

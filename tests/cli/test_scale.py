@@ -15,14 +15,14 @@ from cli import driver
 from PIL import Image
 
 import dubito
-from dubito.batch.journal import Entry, Journal
-from dubito.batch.predict import PredictJob
-from dubito.batch.rank import RankJob
-from dubito.batch.results import ResultsFolder
-from dubito.batch.summary import write_summary
 from dubito.data.video import VideoReader, VideoWriter
 from dubito.evaluation.comparison import Comparison
-from dubito.evaluation.findings import read_findings
+from dubito.evaluation.state import read_state
+from dubito.jobs.journal import Entry, Journal
+from dubito.jobs.predict import PredictJob
+from dubito.jobs.rank import RankJob
+from dubito.jobs.results import ResultsFolder
+from dubito.jobs.summary import write_summary
 
 TESTS = Path(__file__).parent.parent
 COMMANDS = {
@@ -158,7 +158,7 @@ def test_many_images_at_once_give_what_python_gives(run, tiny, photo, request, m
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     pytest.importorskip("onnxruntime")
-    from dubito.runners.onnx_session import Session
+    from dubito.engines.onnx_session import Session
 
     runs, session = [], Session.__call__
     monkeypatch.setattr(Session, "__call__", lambda *arguments: runs.append(1) or session(*arguments))
@@ -197,7 +197,7 @@ def test_findings_on_disk_run_no_code(tmp_path):
 
     torch.save(Trap(), tmp_path / "0.pt")
     with pytest.raises(Exception, match="Unsupported global"):
-        read_findings(tmp_path / "0.pt")
+        read_state(tmp_path / "0.pt")
     assert not (tmp_path / "sprung").exists()
 
 

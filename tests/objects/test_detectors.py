@@ -14,11 +14,11 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBo
 
 import dubito
 from dubito.core.boxes import box_iou
+from dubito.engines.plain import PlainEngine
 from dubito.models import EmbeddingFPN, GaussianYOLO
 from dubito.models.yolo import box_loss
 from dubito.nn import to_bayesian
 from dubito.posteriors import POSTERIORS
-from dubito.runners.plain import PlainRunner
 
 IMAGES = torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 SMALL = {"num_classes": 3, "min_size": 64, "max_size": 64}
@@ -115,7 +115,7 @@ def test_draws_differ_the_backbone_runs_once_and_fast_equals_plain(name):
     out = p(IMAGES)
     assert out.epistemic.max() > 0 and out.batch_size == 2 and (out.probs.sum(1) <= 1 + 1e-5).all()
     assert (out.mask_patches is not None) == (p.task.name == "instances")
-    assert_same(out, p.variant(runner=PlainRunner())(IMAGES))
+    assert_same(out, p.variant(engine=PlainEngine())(IMAGES))
     assert_same(out[1], p(IMAGES[1:]))
     passes, first = [], next(each for each in created(name).modules() if isinstance(each, nn.Conv2d))
     with first.register_forward_hook(lambda *_: passes.append(1)):

@@ -10,8 +10,8 @@ from small_tasks import KINDS, fitted, world, wrapped
 from torch.testing import assert_close
 
 import dubito
+from dubito.engines.plain import PlainEngine
 from dubito.posteriors import POSTERIORS
-from dubito.runners.plain import PlainRunner
 from dubito.tasks import TASKS
 
 WITH_LIKELIHOOD = [name for name, task in TASKS.items() if task.has_likelihood]
@@ -48,7 +48,7 @@ def test_the_uncertainty_adds_up_and_the_fast_path_is_the_plain_loop(predictor, 
     assert out.total.isfinite().all() and out.aleatoric.min() >= 0 and out.epistemic.min() >= 0
     assert (out.epistemic.mean() > 1e-6) == predictor.posterior.stochastic
     assert_close(out.total, out.aleatoric + out.epistemic)
-    assert_same(out, predictor.variant(runner=PlainRunner())(images))
+    assert_same(out, predictor.variant(engine=PlainEngine())(images))
     assert "whole model" not in predictor.explain(images)
 
 

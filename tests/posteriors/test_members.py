@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import dubito
 from dubito.core.errors import DivergedError
-from dubito.posteriors.parts.course import resampled
-from dubito.predictor import lessons
+from dubito.posteriors.parts.trainer import resampled
+from dubito.predictor import cached_batches
 
 pytestmark = pytest.mark.usefixtures("quick_fits")
 
@@ -150,7 +150,7 @@ def test_a_diverging_fit_names_the_cause_and_changes_nothing(method, rate):
 
 
 def test_data_past_the_memory_limit_is_sampled(monkeypatch):
-    monkeypatch.setattr(lessons, "MEMORY", 30_000)
+    monkeypatch.setattr(cached_batches, "MEMORY", 30_000)
     assert "learned from 1 of 3 batches" in fitted("segmentation", "bootstrap").notes[0]
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dubito
-from dubito.predictor import mosaic
-from dubito.predictor.mosaic import tiles_over, usual_tile
+from dubito.predictor import tiling
+from dubito.predictor.tiling import tiles_over, usual_tile
 
 
 def strided(classes=4):
@@ -57,7 +57,7 @@ def test_a_model_of_one_size_gets_tiles_of_that_size():
 def test_an_image_too_large_for_one_pass_is_tiled_unasked(monkeypatch):
     images, predictor, seen = nets.images(1, 100, 180), dubito.wrap(strided(), "segmentation", samples=4), []
     whole = predictor(images)
-    monkeypatch.setattr(mosaic, "MOST_IN_ONE_PASS", 10_000), monkeypatch.setitem(mosaic._USUAL_SIDE, 2, 80)
+    monkeypatch.setattr(tiling, "MOST_IN_ONE_PASS", 10_000), monkeypatch.setitem(tiling._USUAL_SIDE, 2, 80)
     predictor.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[2:].numel()))
     torch.testing.assert_close(predictor(images).total, whole.total, atol=2e-6, rtol=1e-4)
     assert len(seen) > 1 and max(seen) < 10_000
@@ -69,7 +69,7 @@ def test_unasked_tiles_are_small_and_waste_little(height, width):
         len(down) * len(across)
         for down, across in (t.weights for t in tiles_over((height, width), usual_tile((height, width))))
     ]
-    assert max(areas) < mosaic.MOST_IN_ONE_PASS / 2 and sum(areas) < 2 * height * width
+    assert max(areas) < tiling.MOST_IN_ONE_PASS / 2 and sum(areas) < 2 * height * width
 
 
 def test_a_tiled_predictor_is_fitted_saved_and_streamed(tmp_path, quick_fits):

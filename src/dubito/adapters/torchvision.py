@@ -12,8 +12,8 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from dubito.adapters.base import WIDEST, Hints
 from dubito.core.errors import DubitoError
+from dubito.core.modules import is_torchvision_detector
 from dubito.data.preprocess import Preprocess
-from dubito.tasks.detectors import is_torchvision_detector
 
 # These models do not remember how they were made, so those that we make are told. A copy on a device then knows too.
 _CONFIG = "_dubito_config"

@@ -5,9 +5,6 @@ from dubito.calibration.objects import ObjectCalibration, with_usual_spread
 from dubito.calibration.regression import RegressionCalibration
 from dubito.core.objects import ObjectPrediction
 from dubito.core.prediction import Prediction
-from dubito.core.protocols import Task
-from dubito.tasks.classes import ClassTask
-from dubito.tasks.regression import Regression
 
 Calibration = ClassCalibration | RegressionCalibration | ObjectCalibration
 
@@ -17,11 +14,3 @@ def finished(prediction: Prediction, calibration: Calibration | None) -> Predict
     if calibration:
         return calibration.after(prediction)
     return with_usual_spread(prediction) if isinstance(prediction, ObjectPrediction) else prediction
-
-
-def blank_calibration(task: Task) -> ClassCalibration | RegressionCalibration:
-    """One that changes nothing."""
-    if isinstance(task, ClassTask):
-        return ClassCalibration()
-    assert isinstance(task, Regression)
-    return RegressionCalibration(noise_shape=task.noise_shape)

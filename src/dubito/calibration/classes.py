@@ -13,12 +13,14 @@ from dubito.core.batches import Batch
 from dubito.core.float64 import near_float64
 from dubito.core.labels import IGNORE
 from dubito.core.maps import Maps
-from dubito.core.prediction import ClassPrediction, Prediction, surprise
+from dubito.core.prediction import ClassPrediction, Prediction, nonconformity
+from dubito.core.records import record
 from dubito.core.summary import ClassSummary
 
 _TEMPERATURES = (0.05, 50.0)
 
 
+@record("class_calibration")
 @dataclass(frozen=True)
 class ClassCalibration:
     """The temperature divides each draw's logits, so total = aleatoric + epistemic still holds."""
@@ -57,7 +59,7 @@ class ClassCalibration:
         true = summary.probs.gather(1, targets[:, None]) / summary.weight
         return float(-near_float64(true).clamp_(min=1e-38).double().log().mean())
 
-    def with_spread(self, draws: Maps, targets: Tensor) -> "ClassCalibration":
+    def fit_scale(self, draws: Maps, targets: Tensor) -> "ClassCalibration":
         """With the temperature of least NLL."""
         from scipy.optimize import minimize_scalar
 
@@ -77,7 +79,9 @@ class ClassCalibration:
             targets = batch.labels()
             sets.add(prediction.set_scores(targets), targets.clamp(max=0), batch.clips)
             masks = masks or Misses(prediction.shape[1])
-            masks.add(surprise(prediction.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0]), targets, batch.clips)
+            masks.add(
+                nonconformity(prediction.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0]), targets, batch.clips
+            )
             samples.add(prediction, prediction.labels != targets, targets != IGNORE)
         limit = sets.limits(coverage)[0]
         calibration = ClassCalibration(

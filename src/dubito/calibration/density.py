@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.core.maps import lengths
+from dubito.core.records import record
 
 _CENTRES = 64
 _ROWS_A_CENTRE = 50
@@ -17,6 +18,7 @@ _ROUNDS = 8
 _FARTHEST = 4  # times the residual that nine rows in ten stay within
 
 
+@record("density")
 @dataclass(frozen=True)
 class Density:
     """Gaussians that share one covariance, over directions. A distance is Mahalanobis, squared, to the nearest.

@@ -14,7 +14,7 @@ from dubito.calibration.density import narrowed
 from dubito.calibration.seen import fingerprints
 from dubito.core.batches import Batch
 from dubito.core.seeds import generator
-from dubito.runners.taps import Tap
+from dubito.engines.hooks import FeatureHook
 
 FOLDS = 5
 _ROWS_A_TILE, _LEAST_ROWS_A_TILE, _ROWS_AN_IMAGE = 128, 16, 512
@@ -52,7 +52,7 @@ class Origins:
 class TileFeatures:
     """The (B, D, *) features of tile ``number``, out of ``tiles``, of some images. A whole image is one tile."""
 
-    features: Mapping[Tap, Tensor]
+    features: Mapping[FeatureHook, Tensor]
     origins: Sequence[Origin]
     number: int = 0
     tiles: int = 1

@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dubito.core.records import record
 
+
+@record("network")
 @dataclass(frozen=True)
 class SmallNetwork:
     """Plain tensors, so that it is saved with the rest and never touches torch's generator."""

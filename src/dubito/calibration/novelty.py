@@ -15,16 +15,18 @@ from dubito.core.errors import DubitoError
 from dubito.core.maps import has_aspect, pooled, resized
 from dubito.core.objects import ObjectPrediction
 from dubito.core.prediction import Prediction
+from dubito.core.records import record
 from dubito.core.seeds import generator
-from dubito.runners.taps import Tap
+from dubito.engines.hooks import FeatureHook
 
-Features = Mapping[Tap, Tensor]
+Features = Mapping[FeatureHook, Tensor]
 
 _WIDEST, _MOST_CELLS = 256, 4096
 _ROWS_FITTED = 25_000
 _TAIL = 8  # the highest scores, which show how steeply scores rise
 
 
+@record("novelty")
 @dataclass(frozen=True)
 class Novelty:
     """One density for each tap, scaled so that ``false_alarm_rate`` of familiar images have a mean above 1.
@@ -34,7 +36,7 @@ class Novelty:
             images more alike than new ones, so the rate is no promise then.
     """
 
-    taps: Sequence[Tap]
+    taps: Sequence[FeatureHook]
     densities: Sequence[Density]
     false_alarm_rate: float
     on_training_images: bool = False
@@ -72,7 +74,7 @@ def check_false_alarm_rate(false_alarm_rate: float) -> None:
         raise DubitoError(f"false_alarm_rate is {false_alarm_rate}; give a share between 0 and 1, such as 0.05.")
 
 
-def novelty_sample(taps: Sequence[Tap], train: Iterable[TileFeatures]) -> list[Sampled]:
+def novelty_sample(taps: Sequence[FeatureHook], train: Iterable[TileFeatures]) -> list[Sampled]:
     sample = sample_rows(_with_rows(train, taps))
     if len(sample) < 2:
         raise DubitoError("Novelty cannot be learned from one image; give at least two, and better hundreds.")
@@ -80,7 +82,10 @@ def novelty_sample(taps: Sequence[Tap], train: Iterable[TileFeatures]) -> list[S
 
 
 def fit_novelty(
-    taps: Sequence[Tap], sample: Sequence[Sampled], held_out: Iterable[TileFeatures] | None, false_alarm_rate: float
+    taps: Sequence[FeatureHook],
+    sample: Sequence[Sampled],
+    held_out: Iterable[TileFeatures] | None,
+    false_alarm_rate: float,
 ) -> Novelty:
     """Without ``held_out`` images, each fold of the training images is scored by densities fitted on the rest."""
     densities = _fitted(sample)
@@ -117,7 +122,9 @@ def _by_image(distances: Tensor, keys: Sequence[int], false_alarm_rate: float) -
     return sums / torch.from_numpy(tiles)[:, None]
 
 
-def _with_rows(stream: Iterable[TileFeatures], taps: Sequence[Tap]) -> Iterator[tuple[TileFeatures, list[Tensor]]]:
+def _with_rows(
+    stream: Iterable[TileFeatures], taps: Sequence[FeatureHook]
+) -> Iterator[tuple[TileFeatures, list[Tensor]]]:
     """With (B, cells, D) for each tap. Images that took a branch around a tap are passed over."""
     for part in stream:
         if part.features.keys() >= set(taps):

@@ -16,12 +16,14 @@ from dubito.core.maps import Maps
 from dubito.core.noise_shapes import GAUSSIAN
 from dubito.core.objects import ObjectPrediction
 from dubito.core.prediction import Prediction
+from dubito.core.records import record
 from dubito.metrics.matching import Matches
 
 USUAL_BOX_STD = 0.1
 """Of a box's side. It was chosen so that 90% intervals hold that share of DETR's coordinates on COCO."""
 
 
+@record("object_calibration")
 @dataclass(frozen=True)
 class ObjectCalibration:
     """A detection is right if it finds an object of its class at an IoU of 0.5.

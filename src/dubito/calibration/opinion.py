@@ -18,22 +18,24 @@ from dubito.calibration.network import Schedule, SmallNetwork, fit_network
 from dubito.calibration.risk import CELL
 from dubito.core.labels import IGNORE
 from dubito.core.maps import cropped, has_aspect, lengths, resized
+from dubito.core.records import record
 from dubito.core.reservoir import Reservoir, at_pixels, pick_pixels
 from dubito.core.seeds import generator
-from dubito.runners.taps import Capture, Tap
+from dubito.engines.hooks import FeatureCapture, FeatureHook
 
 SCHEDULE = Schedule(hidden=128, steps=1500, batch_size=1024, learning_rate=5e-3)
 _WIDEST, _CELLS_AN_IMAGE, _CELLS_KEPT, _DROPOUT = 192, 512, 80_000, 0.5
 
 
+@record("second_opinion")
 @dataclass(frozen=True)
-class SecondOpinion:
+class FeatureProbe:
     """``taps`` are the head's input, then the encoder's maps."""
 
-    taps: Sequence[Tap]
+    taps: Sequence[FeatureHook]
     network: SmallNetwork
 
-    def clues(self, capture: Capture, size: Sequence[int]) -> Tensor | None:
+    def clues(self, capture: FeatureCapture, size: Sequence[int]) -> Tensor | None:
         """(B, C + 1, *) on the risk's cells for an input of unpadded ``size``: probabilities, then feature strength."""
         if not capture.features.keys() >= set(self.taps):
             return None
@@ -47,11 +49,11 @@ class SecondOpinion:
 class OpinionSamples:
     """Cells to learn from, in fixed memory."""
 
-    def __init__(self, taps: Sequence[Tap]) -> None:
+    def __init__(self, taps: Sequence[FeatureHook]) -> None:
         self._taps, self._classes, self._rng = taps, 0, generator(0)
         self._reservoir = Reservoir(_CELLS_KEPT, self._rng)
 
-    def add(self, capture: Capture, labels: Tensor, classes: int) -> None:
+    def add(self, capture: FeatureCapture, labels: Tensor, classes: int) -> None:
         """``labels`` are (B, *) at the unpadded size. A model with no encoder maps adds nothing."""
         maps = [capture.features.get(tap) for tap in self._taps]
         if len(maps) < 2 or not all(
@@ -65,7 +67,7 @@ class OpinionSamples:
         picked = pick_pixels(on_grid != IGNORE, _CELLS_AN_IMAGE, self._rng)
         self._reservoir.add(at_pixels(encoded, picked), at_pixels(on_grid, picked)[:, 0])
 
-    def fit(self) -> SecondOpinion | None:
+    def fit(self) -> FeatureProbe | None:
         if not self._reservoir:
             return None
         rows, labels = self._reservoir.columns()
@@ -74,10 +76,10 @@ class OpinionSamples:
             kept = torch.from_numpy(self._rng.random(batch.shape, np.float32)) > _DROPOUT
             return F.cross_entropy(network(batch * kept / (1 - _DROPOUT)), labels[picks])
 
-        return SecondOpinion(self._taps, fit_network(rows, self._classes, loss, SCHEDULE, self._rng))
+        return FeatureProbe(self._taps, fit_network(rows, self._classes, loss, SCHEDULE, self._rng))
 
 
-def _encoded(capture: Capture, taps: Sequence[Tap]) -> Tensor:
+def _encoded(capture: FeatureCapture, taps: Sequence[FeatureHook]) -> Tensor:
     """(B, D, *) directions of the encoder's maps, side by side on the finest of their grids."""
     maps = [narrowed(capture.features[tap].movedim(1, -1), _WIDEST).movedim(-1, 1) for tap in taps[1:]]
     grid = max(each.shape[2:] for each in maps)

@@ -13,11 +13,13 @@ from dubito.core.batches import Batch
 from dubito.core.maps import Maps
 from dubito.core.noise_shapes import NOISE_SHAPES, NoiseShape
 from dubito.core.prediction import Prediction, RegressionPrediction
+from dubito.core.records import record
 from dubito.core.summary import RegressionSummary
 
 _TINY = 1e-30
 
 
+@record("regression_calibration")
 @dataclass(frozen=True)
 class RegressionCalibration:
     """For each output: a ``scale`` on both variances, and a ``noise`` variance where the model predicts none."""
@@ -54,11 +56,11 @@ class RegressionCalibration:
         """For (S, 1, K, N) draws and (1, C, N) targets. A model that predicts no noise has it fitted first."""
         prediction = _summarised(draws, targets)
         is_complete = prediction.aleatoric.any() or any(self.noise)
-        prediction = (self if is_complete else self.with_spread(draws, targets)).after(prediction)
+        prediction = (self if is_complete else self.fit_scale(draws, targets)).after(prediction)
         squared = (prediction.mean - targets).double().square()
         return float(NOISE_SHAPES[self.noise_shape].nll(squared, prediction.total.double() + _TINY).nanmean())
 
-    def with_spread(self, draws: Maps, targets: Tensor) -> "RegressionCalibration":
+    def fit_scale(self, draws: Maps, targets: Tensor) -> "RegressionCalibration":
         """With the scale and noise of least NLL."""
         prediction = _summarised(draws, targets)
         columns = zip((prediction.mean - targets).square()[0], prediction.total[0], strict=True)

@@ -15,6 +15,7 @@ from dubito.calibration.network import Schedule, SmallNetwork, fit_network
 from dubito.core.errors import DubitoError
 from dubito.core.maps import nearest, pooled, resized
 from dubito.core.prediction import ClassPrediction
+from dubito.core.records import record
 from dubito.core.reservoir import Reservoir, at_pixels, pick_pixels
 from dubito.core.seeds import generator
 
@@ -27,6 +28,7 @@ _FULLY_UNFAMILIAR = 0.25  # past the novelty threshold
 _DECAY = 2.5e-3  # chosen on a drive that neither the model nor the risk had seen
 
 
+@record("risk")
 @dataclass(frozen=True)
 class RiskModel:
     """It uses the novelty and the clues only if ``fit`` had provided them when it was learned."""

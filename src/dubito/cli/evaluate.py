@@ -41,9 +41,9 @@ def evaluate(
         raise DubitoError("--json and --report must be two different files, such as metrics.json and report.html.")
     if fps is not None and not 0 < fps < math.inf:
         raise DubitoError(f"--fps is {fps}; give the number of frames a second.")
-    from dubito.batch.evaluate import EvaluateJob
-    from dubito.batch.progress import progress_towards
     from dubito.core.processes import joined_processes
+    from dubito.jobs.evaluate import EvaluateJob
+    from dubito.jobs.progress import progress_towards
     from dubito.video.smoothing import smoothing_named
 
     smoothing_named(smooth)

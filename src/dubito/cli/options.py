@@ -95,8 +95,8 @@ class ModelOptions:
     def load(self, name: str | list[str], **more: Any) -> "Predictor":
         given = {key: _PARSERS.get(key, _same)(value) for key, value in vars(self).items() if value is not None}
         from dubito.core.processes import own_device
+        from dubito.engines.heap import keep_more_freed_memory
         from dubito.predictor.loading import load
-        from dubito.runners.heap import keep_more_freed_memory
 
         keep_more_freed_memory()
         given["device"] = own_device(best_device(self.device))

@@ -11,8 +11,8 @@ from dubito.core.errors import DubitoError
 from dubito.core.files import check_writable
 
 if TYPE_CHECKING:
-    from dubito.batch.journal import Entry
-    from dubito.batch.predict import PredictJob
+    from dubito.jobs.journal import Entry
+    from dubito.jobs.predict import PredictJob
 
 
 def run_predict(
@@ -35,11 +35,11 @@ def run_predict(
     if missing := [path for path in inputs if not path.exists()]:
         raise DubitoError(f"{missing[0]} does not exist; check the path.")
     check_writable(out, "folder")
-    from dubito.batch.entries import find_entries
-    from dubito.batch.failures import Failures
-    from dubito.batch.predict import PredictJob
-    from dubito.batch.results import REPORT, ResultsFolder
     from dubito.core.processes import joined_processes
+    from dubito.jobs.entries import find_entries
+    from dubito.jobs.failures import Failures
+    from dubito.jobs.predict import PredictJob
+    from dubito.jobs.results import REPORT, ResultsFolder
     from dubito.video.smoothing import smoothing_named
 
     smoothing_named(smooth)

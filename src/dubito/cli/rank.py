@@ -23,7 +23,7 @@ from dubito.core.files import check_writable, identity, refuse_replacing, same_f
 from dubito.data.files import files_below
 
 if TYPE_CHECKING:
-    from dubito.batch.rank import Item
+    from dubito.jobs.rank import Item
 
 
 @with_model_options
@@ -51,12 +51,12 @@ def rank(
     labelled = labelled or []
     _check_places(out, frames)
     _check_labelled(labelled)
-    from dubito.batch.failures import Failures
-    from dubito.batch.journal import Journal
-    from dubito.batch.progress import progress_towards
-    from dubito.batch.rank import RankJob, scores_journal, write_frames
-    from dubito.batch.results import users_inputs
     from dubito.core.processes import joined_processes
+    from dubito.jobs.failures import Failures
+    from dubito.jobs.journal import Journal
+    from dubito.jobs.progress import progress_towards
+    from dubito.jobs.rank import RankJob, scores_journal, write_frames
+    from dubito.jobs.results import users_inputs
 
     candidates, done = users_inputs(inputs, exclude=frames), users_inputs(labelled) if labelled else []
     with joined_processes() as processes, progress_towards(out, processes) as progress, ExitStack() as stack:

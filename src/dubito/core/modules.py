@@ -124,3 +124,11 @@ def channel_axis(layer: nn.Module) -> int:
 def typical_size(weights: Tensor) -> float:
     """The root mean square, which is 1 / sqrt(inputs) for weights that are all zero."""
     return float(weights.detach().float().square().mean().sqrt()) or weights.shape[1:].numel() ** -0.5
+
+
+def is_torchvision_detector(model: nn.Module) -> bool:
+    """One whose steps are all torchvision's own, so that none of the user's is gone around."""
+    parts = [model, model.roi_heads] if hasattr(model, "roi_heads") else [model]
+    steps = [getattr(type(part), "forward", None) for part in parts]
+    steps.append(getattr(parts[-1], "postprocess_detections", None))
+    return all(getattr(step, "__module__", "").startswith("torchvision.models.detection.") for step in steps)

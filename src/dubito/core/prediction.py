@@ -146,7 +146,7 @@ class ClassPrediction(Prediction):
     @property
     def sets(self) -> Tensor:
         """(B, C, *) conformal sets: they hold the predicted class, and the true one at the calibrated coverage."""
-        return (surprise(self.probs) <= calibrated(self.set_limit)).scatter_(1, self.labels[:, None], True)
+        return (nonconformity(self.probs) <= calibrated(self.set_limit)).scatter_(1, self.labels[:, None], True)
 
     def covers(self, targets: Tensor) -> Tensor:
         """(B, *) whether ``sets`` holds each target, without making them."""
@@ -155,7 +155,7 @@ class ClassPrediction(Prediction):
     def set_scores(self, targets: Tensor) -> Tensor:
         """(B, *) the least ``set_limit`` that would take each target in."""
         targets = targets.to(self.probs.device)
-        scores = surprise(self.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0])
+        scores = nonconformity(self.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0])
         return scores.masked_fill_(self.labels == targets, -torch.inf)
 
     def mask(self, label: int) -> Tensor:
@@ -168,7 +168,7 @@ class ClassPrediction(Prediction):
                 if self.mask_limits
                 else "This calibration has no limit for each class; calibrate again."
             )
-        return surprise(self.probs[:, label]) <= calibrated(limit)
+        return nonconformity(self.probs[:, label]) <= calibrated(limit)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,7 +196,7 @@ class RegressionPrediction(Prediction):
         return (lower <= targets) & (targets <= upper)
 
 
-def surprise(probs: Tensor) -> Tensor:
+def nonconformity(probs: Tensor) -> Tensor:
     """The log odds against a class, kept finite."""
     return ((1 - probs).clamp_(min=1e-7) / probs.clamp(min=1e-30)).log_()
 

@@ -6,13 +6,18 @@ Shapes use one alphabet throughout: S draws, B batch, C classes or outputs, * an
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 
 from dubito.core.maps import Maps
 from dubito.core.prediction import Prediction
 from dubito.core.summary import Summary
+
+if TYPE_CHECKING:
+    from dubito.tasks.judges.base import Judge
+    from dubito.tasks.objectives.base import Objective
+    from dubito.tasks.views.base import View
 
 
 class Noise(Protocol):
@@ -45,7 +50,7 @@ class Site:
     noise: Noise
 
 
-Survey = Callable[["Posterior"], Sequence[Site]]
+FindSites = Callable[["Posterior"], Sequence[Site]]
 """Costs one pass, and lists the sites of a candidate."""
 
 
@@ -83,11 +88,11 @@ class Posterior:
         """Whether it needs ``fit`` before it can predict."""
         return False
 
-    def placed(self, model: nn.Module, survey: Survey) -> "Posterior":
+    def placed(self, model: nn.Module, find_sites: FindSites) -> "Posterior":
         """This posterior with its sites decided."""
         return self
 
-    def fitted(self, problem: "Problem") -> "Posterior":
+    def fitted(self, context: "FitContext") -> "Posterior":
         """This posterior, or a better one, after learning from data."""
         return self
 
@@ -103,7 +108,25 @@ class Task:
     """
 
     name: ClassVar[str]
+    label_kind: ClassVar[str]
+    """Which labels of a data set it reads, by the name of the built-in task that they were made for."""
     has_likelihood: ClassVar[bool] = True
+
+    def view(self) -> "View":
+        """How its predictions are drawn and written to files."""
+        raise NotImplementedError
+
+    def judge(self) -> "Judge":
+        """How its predictions are measured against labels."""
+        raise NotImplementedError
+
+    def objective(self) -> "Objective":
+        """How a model is trained for it."""
+        raise NotImplementedError
+
+    def calibration(self) -> Any:
+        """One that changes nothing."""
+        raise NotImplementedError
 
     def call(self, model: nn.Module, images: Tensor) -> object:
         return model(images)
@@ -156,7 +179,7 @@ class Task:
         raise NotImplementedError
 
 
-class Lesson(Protocol):
+class CachedBatch(Protocol):
     """One batch, of which only what the noise reaches is run again. Maps are read on a sparse grid of pixels."""
 
     @property
@@ -184,7 +207,7 @@ class Score:
     seconds: float
 
 
-class Problem(Protocol):
+class FitContext(Protocol):
     """What ``fit`` offers a posterior.
 
     Attributes:
@@ -209,17 +232,17 @@ class Problem(Protocol):
     def note(self, text: str) -> None:
         """Tell the user what was chosen."""
 
-    def survey(self, posterior: Posterior) -> Sequence[Site]: ...
+    def find_sites(self, posterior: Posterior) -> Sequence[Site]: ...
 
     def selected(self, posterior: Posterior) -> Tensor:
         """The output of draw 0 for ``example``."""
 
-    def stream(self, posterior: Posterior) -> Iterator[Lesson]:
+    def stream(self, posterior: Posterior) -> Iterator[CachedBatch]:
         """Every training batch, for one use each."""
 
-    def lessons(
+    def cached_batches(
         self, posterior: Posterior, model: nn.Module | None = None, *, held_out: bool = False, teacher: Any = None
-    ) -> Sequence[Lesson]:
+    ) -> Sequence[CachedBatch]:
         """As many batches as fit in memory, for repeated use. ``model`` is a changed copy to run instead."""
 
     def nll(self, draws: Sequence[Maps], targets: Sequence[Tensor]) -> float:
@@ -227,5 +250,5 @@ class Problem(Protocol):
 
     def score(self, posterior: Posterior, *, quick: bool = False) -> Score: ...
 
-    def apart(self) -> "Problem":
+    def apart(self) -> "FitContext":
         """The same problem, with nothing held out that is also trained on."""

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
+from dubito.core.modules import is_torchvision_detector
 from dubito.data.class_names import GIVE_NAMES, is_background, is_void, plain, same_names, similar_names
 from dubito.data.files import natural_key
 from dubito.data.layouts import Split
 from dubito.nn.model_list import ModelList
-from dubito.tasks.detectors import is_torchvision_detector
 
 LACKING = IGNORE - 1
 """In place of a label, for a class that the model does not have."""

@@ -35,7 +35,7 @@ _NATS, _AUSE, _SHARE = 0.02, 0.02, 0.01
 def class_baseline(sample: PixelSample) -> Baseline:
     units, truth, logits, *own = sample.columns()
     jackknife, draws = Jackknife(units), Maps(torch.from_numpy(logits.T).float()[None, None].contiguous())
-    temperature = ClassCalibration().with_spread(draws, torch.from_numpy(truth)[None]).temperature
+    temperature = ClassCalibration().fit_scale(draws, torch.from_numpy(truth)[None]).temperature
 
     def estimates(true: np.ndarray, confidence: np.ndarray, is_right: np.ndarray, *doubts: np.ndarray) -> Estimates:
         aurocs = (jackknife.auroc(units, each, is_right) for each in doubts)

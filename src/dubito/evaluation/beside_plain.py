@@ -9,7 +9,7 @@ from typing import Any, Generic
 from dubito.calibration.classes import ClassCalibration
 from dubito.calibration.seen import count_known
 from dubito.core.batches import Batch
-from dubito.evaluation.findings import Findings, Metrics
+from dubito.evaluation.state import EvalState, Metrics
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.saving import settings_of
 from dubito.report.charts import Chart
@@ -26,7 +26,7 @@ class BesidePlain(Generic[Metrics]):
     predictor: Predictor
     seed: int
     painter: Painter
-    found: Findings[Metrics]
+    found: EvalState[Metrics]
 
     def add_all(self, loader: Iterable[Any], first_number: int, smooth: str | Smoothing, fps: float | None) -> None:
         """Batches that do not depend on any that were added before."""

@@ -16,11 +16,11 @@ from dubito.core.prediction import Prediction
 from dubito.core.seeds import generator
 from dubito.evaluation.baseline import class_baseline, value_baseline
 from dubito.evaluation.beside_plain import BesidePlain
-from dubito.evaluation.findings import Findings
 from dubito.evaluation.objects import ObjectComparison
 from dubito.evaluation.pixels import SOFTENING, units_of
+from dubito.evaluation.predictions import Step, iter_predictions, predicted
 from dubito.evaluation.scorecard import Scorecard
-from dubito.evaluation.walk import Step, predicted, walk
+from dubito.evaluation.state import EvalState
 from dubito.metrics.objects import ObjectMetrics
 from dubito.metrics.regression import RegressionMetrics
 from dubito.predictor.predictor import Predictor
@@ -33,7 +33,7 @@ from dubito.video.smoothing import Smoothing
 
 class Comparison(BesidePlain[Scorecard]):
     def add_all(self, loader: Iterable[Any], first_number: int, smooth: str | Smoothing, fps: float | None) -> None:
-        for step in walk(self.predictor, loader, self.seed, smooth, fps):
+        for step in iter_predictions(self.predictor, loader, self.seed, smooth, fps):
             self._add(step, first_number)
             first_number += len(step.targets)
 
@@ -93,5 +93,5 @@ def start_comparison(predictor: Predictor, seed: int, first: Batch) -> BesidePla
     scale = value_range(predictor(first.images, seed=seed)) if predictor.task.name == "regression" else None
     painter = Painter(predictor.class_names, predictor.palette, scale)
     if isinstance(predictor.task, ObjectTask):
-        return ObjectComparison(predictor, seed, painter, Findings(ObjectMetrics(), ObjectMetrics()))
-    return Comparison(predictor, seed, painter, Findings(Scorecard(), Scorecard(softmax_only=True)))
+        return ObjectComparison(predictor, seed, painter, EvalState(ObjectMetrics(), ObjectMetrics()))
+    return Comparison(predictor, seed, painter, EvalState(Scorecard(), Scorecard(softmax_only=True)))

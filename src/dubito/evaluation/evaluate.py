@@ -8,8 +8,8 @@ from typing import Any
 
 from dubito.core.batches import batches_of
 from dubito.core.files import check_writable, keep_earlier
+from dubito.evaluation.predictions import check_smoothing, iter_predictions
 from dubito.evaluation.scorecard import Scorecard
-from dubito.evaluation.walk import check_smoothing, walk
 from dubito.predictor.predictor import Predictor
 from dubito.tasks.objects import ObjectTask
 from dubito.video.smoothing import Smoothing
@@ -53,6 +53,6 @@ def evaluate(
 
         return judge_objects(predictor, loader, seed)
     scorecard = Scorecard()
-    for step in walk(predictor, loader, seed, smooth, fps):
+    for step in iter_predictions(predictor, loader, seed, smooth, fps):
         scorecard.add(step)
     return scorecard.result()

@@ -11,7 +11,7 @@ from dubito.core.objects import SURE, ObjectPrediction, Objects
 from dubito.evaluation.baseline import object_baseline
 from dubito.evaluation.beside_plain import BesidePlain
 from dubito.evaluation.pixels import units_of
-from dubito.evaluation.walk import check_smoothing
+from dubito.evaluation.predictions import check_smoothing
 from dubito.metrics.matching import LEAST_IOU
 from dubito.metrics.objects import ObjectMetrics
 from dubito.nn.model_list import ModelList

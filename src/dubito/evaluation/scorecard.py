@@ -9,7 +9,7 @@ from torch import Tensor
 from dubito.core.errors import DubitoError
 from dubito.core.noise_shapes import NOISE_SHAPES
 from dubito.core.prediction import ClassPrediction, RegressionPrediction
-from dubito.evaluation.walk import Step
+from dubito.evaluation.predictions import Step
 from dubito.metrics import ClassMetrics, RegressionMetrics, kendall_tau, ranking_iou
 from dubito.metrics.tally import Floats, image_sums, ratio
 from dubito.predictor.targets import LabelCheck

@@ -18,7 +18,7 @@ from dubito.data.images import to_float, to_uint8
 from dubito.data.layouts import Example, Split
 from dubito.data.layouts.listing import SHIFT_TABLE
 from dubito.data.loader import batched
-from dubito.evaluation.walk import predicted
+from dubito.evaluation.predictions import predicted
 from dubito.predictor.predictor import Predictor
 from dubito.report.animation import Thumbnail, animation, contact_sheet
 from dubito.report.charts import Chart, chart

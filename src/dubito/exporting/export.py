@@ -11,12 +11,12 @@ from torch import Tensor
 
 from dubito.core.errors import DubitoError, needs
 from dubito.core.files import check_writable, replacing
+from dubito.engines.plain import PlainEngine
+from dubito.engines.trace import Untraceable
 from dubito.exporting.intake import Intake, intake_of
 from dubito.exporting.pipeline import Pipeline, named_outputs
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.wrap import on_device
-from dubito.runners.plain import PlainRunner
-from dubito.runners.trace import Untraceable
 from dubito.tasks.objects import ObjectTask
 
 _MODEL_FILES = (".py", ".json", ".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin", ".tar")
@@ -93,7 +93,7 @@ def checked_graph(
 
     intake = intake_of(predictor, size, batch_size, pixel_type, example)
     # The graph comes from the fast path's tape, so only the plain loop is a second opinion.
-    predictor = predictor.variant(model=on_device(predictor.model, "cpu"), precision="float32", runner=PlainRunner())
+    predictor = predictor.variant(model=on_device(predictor.model, "cpu"), precision="float32", engine=PlainEngine())
     if predictor.tiles_for(torch.empty(intake.shape, device="meta")):
         raise DubitoError("An input of that size is cut into tiles, which is no single graph; give a tile's size.")
     # It is checked on another input than it was traced on, which shows any value that was baked in.

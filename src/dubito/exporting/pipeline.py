@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dubito.core.prediction import Prediction
-from dubito.exporting.runner import ExportRunner
+from dubito.exporting.engine import ExportEngine
 from dubito.predictor.predictor import Predictor
 
 _FIELDS = ("probs", "labels", "mean", "total", "aleatoric", "epistemic", "risk", "novelty", "image_novelty")
@@ -26,7 +26,7 @@ class Pipeline(nn.Module):
 
     def __init__(self, predictor: Predictor, prepare: Callable[[Tensor], Tensor], seed: int, example: Tensor) -> None:
         super().__init__()
-        traced = predictor.variant(runner=ExportRunner())
+        traced = predictor.variant(engine=ExportEngine())
         self._predict = lambda images: named_outputs(traced(prepare(images), seed=seed))
         self.names = list(self._predict(example))
         with _Rehearsal() as rehearsal:

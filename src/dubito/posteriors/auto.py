@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import nn
 
 from dubito.core.errors import DubitoError
-from dubito.core.protocols import Posterior, Problem, Score
+from dubito.core.protocols import FitContext, Posterior, Score
 from dubito.posteriors.bbb import BayesByBackprop
 from dubito.posteriors.bootstrap import Bootstrap
 from dubito.posteriors.concrete import Concrete
@@ -42,8 +42,8 @@ class Auto(Posterior):
     def learns(self, model: nn.Module) -> bool:
         return True
 
-    def fitted(self, problem: Problem) -> Posterior:
-        trial = problem.apart()
+    def fitted(self, context: FitContext) -> Posterior:
+        trial = context.apart()
         plain = trial.score(PointEstimate())
         scores: dict[str, tuple[Posterior, Score]] = {"none": (PointEstimate(), plain)}
         skipped = []
@@ -64,5 +64,5 @@ class Auto(Posterior):
                 "No method matched the plain model on the held-out data, so there is no epistemic uncertainty. Name a "
                 "method to have it all the same, or hold out data that the model was not trained on."
             )
-        problem.note("\n".join([*lines, *skipped]))
+        context.note("\n".join([*lines, *skipped]))
         return scores[best][0]

@@ -10,18 +10,20 @@ from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.modules import copied, tensors_in
-from dubito.core.protocols import Problem, Sampling
+from dubito.core.protocols import FitContext, Sampling
+from dubito.core.records import record
 from dubito.nn.bayes import BayesLayer, check_estimator, to_bayesian
 from dubito.nn.priors import GaussianPrior, Prior, ScaleMixturePrior
 from dubito.posteriors.parts.converted import train_converted, widened
-from dubito.posteriors.parts.course import Trained, check_positive, sizes_of
 from dubito.posteriors.parts.layers import chosen_layers
+from dubito.posteriors.parts.trainer import Trained, check_positive, sizes_of
 from dubito.posteriors.parts.weights import Gaussian, injected
 
 _PRIORS: dict[str, Prior | None] = {"trained": None, "gaussian": GaussianPrior(), "mixture": ScaleMixturePrior()}
 _STD_RATE = 0.05  # a step changes a standard deviation by about this share
 
 
+@record("weight_gaussians")
 @dataclass(frozen=True, eq=False)
 class WeightGaussians:
     names: Sequence[str]
@@ -66,12 +68,12 @@ class BayesByBackprop(Trained):
     def learns(self, model: nn.Module) -> bool:
         return not any(isinstance(each, BayesLayer) for each in model.modules())
 
-    def fitted(self, problem: Problem) -> Self:
-        if not self.learns(problem.model):
+    def fitted(self, context: FitContext) -> Self:
+        if not self.learns(context.model):
             return self
-        layers = list(chosen_layers(problem.model, self.where, problem.survey))
+        layers = list(chosen_layers(context.model, self.where, context.find_sites))
         model = to_bayesian(
-            widened(copied(problem.model)),
+            widened(copied(context.model)),
             layers,
             prior=_PRIORS[self.prior],
             estimator=self.estimator,
@@ -84,7 +86,7 @@ class BayesByBackprop(Trained):
         own = tensors_in(model)
         sizes = sizes_of(model, WeightGaussians.of(model).names)
         rates = {own[f"{name}_rho"]: _STD_RATE for name in sizes}
-        train_converted(problem, self, model, {own[name]: size for name, size in sizes.items()}, rates)
+        train_converted(context, self, model, {own[name]: size for name, size in sizes.items()}, rates)
         return replace(self, learned=WeightGaussians.of(model))
 
     def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:

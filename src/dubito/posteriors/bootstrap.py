@@ -7,8 +7,8 @@ from typing import ClassVar
 from torch import Tensor
 
 from dubito.core.seeds import generator
-from dubito.posteriors.parts.course import Course, Tensors, resampled
 from dubito.posteriors.parts.members import SeparateMembers
+from dubito.posteriors.parts.trainer import Tensors, Trainer, resampled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,5 +17,5 @@ class Bootstrap(SeparateMembers):
 
     name: ClassVar[str] = "bootstrap"
 
-    def diversify(self, course: Course, start: Tensors, sizes: dict[str, float], number: int) -> Sequence[Tensor]:
-        return resampled(course.sizes, generator(number, sum(course.sizes)))
+    def diversify(self, trainer: Trainer, start: Tensors, sizes: dict[str, float], number: int) -> Sequence[Tensor]:
+        return resampled(trainer.sizes, generator(number, sum(trainer.sizes)))

@@ -10,17 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from dubito.core.modules import channel_axis, copied, submodule, tensors_in, with_replaced
-from dubito.core.protocols import Problem, Sampling
+from dubito.core.protocols import FitContext, Sampling
+from dubito.core.records import record
 from dubito.nn.concrete import ConcreteDropout, softness
 from dubito.posteriors.parts.converted import train_converted, widened
-from dubito.posteriors.parts.course import Trained, check_positive, sizes_of
 from dubito.posteriors.parts.layers import chosen_layers, joined, parameter_names
 from dubito.posteriors.parts.masking import Masker
+from dubito.posteriors.parts.trainer import Trained, check_positive, sizes_of
 from dubito.posteriors.parts.weights import standing_in
 
 _RATE_STEP = 0.05  # in log odds
 
 
+@record("learned_rates")
 @dataclass(frozen=True, eq=False)
 class LearnedRates:
     """The dropout before each of ``layers``, and the ``weights`` called ``names`` that were trained with it."""
@@ -57,20 +59,22 @@ class Concrete(Trained):
     def learns(self, model: nn.Module) -> bool:
         return not _own_wrappers(model)
 
-    def fitted(self, problem: Problem) -> Self:
-        if not self.learns(problem.model):
+    def fitted(self, context: FitContext) -> Self:
+        if not self.learns(context.model):
             return self
-        model = widened(copied(problem.model))
-        layers = {name: model.get_submodule(name) for name in chosen_layers(problem.model, self.where, problem.survey)}
+        model = widened(copied(context.model))
+        layers = {
+            name: model.get_submodule(name) for name in chosen_layers(context.model, self.where, context.find_sites)
+        }
         own, sizes = tensors_in(model), sizes_of(model, parameter_names(model, layers))
         wrappers = {
             name: ConcreteDropout(each, self.rate, self.channels, self.length_scale) for name, each in layers.items()
         }
         model = with_replaced(model, {layers[name]: wrapper for name, wrapper in wrappers.items()})
         rates: dict[Tensor, float] = {each.rate_logit: _RATE_STEP for each in wrappers.values()}
-        train_converted(problem, self, model, {own[name]: size for name, size in sizes.items()}, rates)
+        train_converted(context, self, model, {own[name]: size for name, size in sizes.items()}, rates)
         learned = replace(LearnedRates.of(wrappers), names=list(sizes), weights=[own[name].detach() for name in sizes])
-        problem.note(f"fit learned the dropout rates {', '.join(f'{rate:.3g}' for rate in learned.rates[-8:])}.")
+        context.note(f"fit learned the dropout rates {', '.join(f'{rate:.3g}' for rate in learned.rates[-8:])}.")
         return replace(self, learned=learned)
 
     @contextmanager

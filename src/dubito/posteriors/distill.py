@@ -14,11 +14,12 @@ from dubito.core.errors import DubitoError
 from dubito.core.maps import Maps
 from dubito.core.modules import TRANSPOSED, channel_axis, typical_size
 from dubito.core.prediction import Prediction
-from dubito.core.protocols import Problem, Sampling
+from dubito.core.protocols import FitContext, Sampling
+from dubito.core.records import record
 from dubito.posteriors.dropout import Dropout
-from dubito.posteriors.parts.course import Course, Tensors, Trained, check_positive
 from dubito.posteriors.parts.heads import applied, check_plain, passes_straight_out, pointwise, rewritten, seen_at
 from dubito.posteriors.parts.layers import chosen_layers
+from dubito.posteriors.parts.trainer import Tensors, Trained, Trainer, check_positive
 from dubito.posteriors.parts.weights import Listed, paired_normals
 
 _PARTS = ("hidden_weight", "hidden_bias", "output_weight", "output_bias", "scales")
@@ -27,6 +28,7 @@ _EPISTEMIC_WEIGHT = 0.05
 _FLOOR = 1e-3  # of the mean epistemic uncertainty: differences far below it do not matter
 
 
+@record("student")
 @dataclass(frozen=True, eq=False)
 class Student:
     """A hidden layer beside the model's ``layer``, which gives a shift and a standard deviation for each output.
@@ -94,53 +96,57 @@ class Distilled(Trained):
         assert self.learned
         return self.learned.active(model, sampling)
 
-    def fitted(self, problem: Problem) -> Self:
+    def fitted(self, context: FitContext) -> Self:
         if self.learned and self.teacher is None:
             return self  # a saved head has lost its teacher, and must not be taught anew by another
-        start = replace(self, learned=self._untrained(problem))
+        start = replace(self, learned=self._untrained(context))
         assert start.learned
-        course = Course(problem, problem.lessons(start, teacher=self.teacher or Dropout()), self, "the student")
+        trainer = Trainer(
+            context, context.cached_batches(start, teacher=self.teacher or Dropout()), self, "the student"
+        )
         tensors = {
             name: each.clone().requires_grad_() for name, each in zip(_PARTS, start.learned.tensors, strict=True)
         }
-        wanted = torch.stack([each.teacher.epistemic.mean() for each in course.lessons]).mean()
+        wanted = torch.stack([each.teacher.epistemic.mean() for each in trainer.cached_batches]).mean()
         if not wanted > 0:
             raise DubitoError("The teacher has no epistemic uncertainty to learn; give one whose method is not 'none'.")
         with torch.no_grad():
-            few = range(0, len(course.lessons), math.ceil(len(course.lessons) / 8))
+            few = range(0, len(trainer.cached_batches), math.ceil(len(trainer.cached_batches) / 8))
             for _ in range(4):
-                found = torch.stack([start._predicted(course, index, tensors).epistemic.mean() for index in few]).mean()
+                found = torch.stack(
+                    [start._predicted(trainer, index, tensors).epistemic.mean() for index in few]
+                ).mean()
                 tensors["scales"][1] *= (wanted / found.clamp(min=1e-30)).sqrt().clamp(0.03, 30)
 
         def loss(index: int) -> Tensor:
-            student, teacher = start._predicted(course, index, tensors), course.lessons[index].teacher
+            student, teacher = start._predicted(trainer, index, tensors), trainer.cached_batches[index].teacher
             ratios = (student.epistemic + _FLOOR * wanted) / (teacher.epistemic + _FLOOR * wanted)
-            return problem.task.divergence(student, teacher) + _EPISTEMIC_WEIGHT * ratios.log().square().mean()
+            return context.task.divergence(student, teacher) + _EPISTEMIC_WEIGHT * ratios.log().square().mean()
 
         sizes = {"hidden_weight": typical_size(tensors["hidden_weight"]), "hidden_bias": 0.5}
-        rates = course.rates(sizes | {"output_weight": self.width**-0.5, "output_bias": 0.5}, 0.1)
-        course.minimise(tensors, rates, lambda picked: torch.stack([loss(index) for index in picked]).mean())
+        rates = trainer.rates(sizes | {"output_weight": self.width**-0.5, "output_bias": 0.5}, 0.1)
+        trainer.minimise(tensors, rates, lambda picked: torch.stack([loss(index) for index in picked]).mean())
         return replace(self, learned=replace(start.learned, tensors=[each.detach() for each in tensors.values()]))
 
-    def _predicted(self, course: Course, index: int, tensors: Tensors) -> Prediction:
+    def _predicted(self, trainer: Trainer, index: int, tensors: Tensors) -> Prediction:
         assert self.learned
         normals = self.learned.normals
         draws: list[Mapping[str, Tensor]] = [{}] if normals is None else [{"normals": each} for each in normals]
-        outputs = torch.stack([course.outputs(index, {**tensors, **draw}) for draw in draws])
-        decoded = course.problem.task.decode(Maps(outputs, basis=self.basis))
-        summary = course.problem.task.summary(decoded, False)
+        outputs = torch.stack([trainer.outputs(index, {**tensors, **draw}) for draw in draws])
+        decoded = trainer.context.task.decode(Maps(outputs, basis=self.basis))
+        summary = trainer.context.task.summary(decoded, False)
         summary.add(decoded)
         return summary.result()
 
-    def _untrained(self, problem: Problem) -> Student:
+    def _untrained(self, context: FitContext) -> Student:
         """It shifts nothing, and its hidden units have mean 0 and variance 1 on the example batch."""
-        name, layer = list(chosen_layers(problem.model, self.where, problem.survey).items())[-1]
+        name, layer = list(chosen_layers(context.model, self.where, context.find_sites).items())[-1]
         check_plain(name, layer, self.name)
         if getattr(layer, "groups", 1) > 1:
             raise DubitoError(f"The layer {name!r} is a grouped convolution; choose another with where=.")
         own, axis = layer.get_parameter("weight").detach().float(), int(isinstance(layer, TRANSPOSED))
         weight = torch.randn(self.width, *own.movedim(axis, 0).shape[1:], device=own.device)
-        features, output = seen_at(problem, name)
+        features, output = seen_at(context, name)
         maps = applied(layer, features, weight.movedim(0, axis)), output
         hidden, outputs = (each.movedim(channel_axis(layer), -1).flatten(0, -2).float() for each in maps)
         unit, count = _spread(hidden), own.shape[axis]
@@ -148,7 +154,7 @@ class Distilled(Trained):
         tensors = [(weight / unit).movedim(0, axis).contiguous(), -hidden.mean(0) / unit]
         tensors += [own.new_zeros(2 * count, self.width), own.new_zeros(2 * count), own.new_tensor([scale, scale])]
         normals = paired_normals(own.new_empty(count), range(_DRAWS), (0,))
-        return Student(name, tensors, None if passes_straight_out(problem, name) else normals / normals.std(0))
+        return Student(name, tensors, None if passes_straight_out(context, name) else normals / normals.std(0))
 
 
 def _spread(rows: Tensor) -> float:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from dubito.core.errors import DubitoError
 from dubito.core.modules import matching
-from dubito.core.protocols import Posterior, Problem, Sampling, Survey
+from dubito.core.protocols import FindSites, FitContext, Posterior, Sampling
 from dubito.posteriors.parts.masking import Masker
 from dubito.posteriors.point import PointEstimate
 
@@ -62,31 +62,31 @@ class Dropout(Posterior):
         self._named_modules(model)
         matching(model, self.within or ())
 
-    def placed(self, model: nn.Module, survey: Survey) -> Posterior:
+    def placed(self, model: nn.Module, find_sites: FindSites) -> Posterior:
         if self.where in ("auto", "head"):
-            if self.where == "auto" and survey(own := replace(self, where="own")):
+            if self.where == "auto" and find_sites(own := replace(self, where="own")):
                 return own
             layers = [name for name, module in model.named_modules() if _is_layer(module)]
-            if sites := survey(replace(self, where=layers)):
+            if sites := find_sites(replace(self, where=layers)):
                 return replace(self, where=[sites[-1].module])
-        elif survey(self):
+        elif find_sites(self):
             return self
         raise DubitoError(
             f"No dropout reaches the model's output with where={self.where!r}; name a module on the way "
             "to the output with where=, or use method='none'."
         )
 
-    def fitted(self, problem: Problem) -> Posterior:
+    def fitted(self, context: FitContext) -> Posterior:
         """Only a guessed rate is open to choice."""
-        if self.rate is not None or self.where not in ("auto", "head") or not problem.has_labels:
+        if self.rate is not None or self.where not in ("auto", "head") or not context.has_labels:
             return self
-        placed = self.placed(problem.model, problem.survey)
+        placed = self.placed(context.model, context.find_sites)
         assert isinstance(placed, Dropout)
         if placed.where == "own":
             return self
-        nlls = {rate: problem.score(replace(self, rate=rate), quick=True).nll for rate in _ADDED_RATES}
-        best, plain = min(nlls, key=nlls.__getitem__), problem.score(PointEstimate(), quick=True).nll
-        problem.note(
+        nlls = {rate: context.score(replace(self, rate=rate), quick=True).nll for rate in _ADDED_RATES}
+        best, plain = min(nlls, key=nlls.__getitem__), context.score(PointEstimate(), quick=True).nll
+        context.note(
             f"fit chose rate {best}: NLL {nlls[best]:.4f}, against {nlls[ADDED_RATE]:.4f} before and {plain:.4f} with "
             "no noise."
         )

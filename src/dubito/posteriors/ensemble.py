@@ -10,8 +10,8 @@ from torch import nn
 from dubito.core.errors import DubitoError
 from dubito.core.protocols import Posterior, Sampling
 from dubito.nn.model_list import ModelList
-from dubito.posteriors.parts.course import Course, Tensors, check_positive
 from dubito.posteriors.parts.members import SeparateMembers
+from dubito.posteriors.parts.trainer import Tensors, Trainer, check_positive
 from dubito.posteriors.parts.weights import Listed, injected
 
 
@@ -36,7 +36,7 @@ class Ensemble(SeparateMembers):
     def for_model(self, model: nn.Module) -> Posterior:
         return GivenMembers(len(model)) if isinstance(model, ModelList) else self
 
-    def diversify(self, course: Course, start: Tensors, sizes: dict[str, float], number: int) -> None:
+    def diversify(self, trainer: Trainer, start: Tensors, sizes: dict[str, float], number: int) -> None:
         for name, tensor in () if self.fresh else start.items():
             tensor.detach().add_(torch.randn_like(tensor), alpha=self.spread * sizes[name])
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
-from dubito.core.protocols import Problem
+from dubito.core.protocols import FitContext
 from dubito.core.seeds import seeded
 from dubito.mcmc import NotMixedWarning, hmc
 from dubito.mcmc.chains import split_r_hat
-from dubito.posteriors.parts.course import check_positive, fresh_leaves
 from dubito.posteriors.parts.layers import Where
 from dubito.posteriors.parts.members import Members
+from dubito.posteriors.parts.trainer import check_positive, fresh_leaves
 from dubito.posteriors.parts.weights import WeightSets
 
 MOST_WEIGHTS = 50_000
@@ -43,10 +43,10 @@ class Hamiltonian(Members):
         super().check(model)
         check_positive(self, "chains", "leapfrogs", "prior_std")
 
-    def fitted(self, problem: Problem) -> Self:
-        course, names = self.course(problem)
-        start = {name: each.detach() for name, each in fresh_leaves(problem.model, names).items()}
-        sizes, everything = [each.numel() for each in start.values()], range(len(course.lessons))
+    def fitted(self, context: FitContext) -> Self:
+        trainer, names = self.trainer(context)
+        start = {name: each.detach() for name, each in fresh_leaves(context.model, names).items()}
+        sizes, everything = [each.numel() for each in start.values()], range(len(trainer.cached_batches))
         if sum(sizes) > MOST_WEIGHTS:
             raise DubitoError(
                 f"HMC takes at most {MOST_WEIGHTS:,} weights, not {sum(sizes):,}; choose fewer with where=."
@@ -56,7 +56,7 @@ class Hamiltonian(Members):
             return {name: part.view_as(start[name]) for name, part in zip(names, flat.split(sizes), strict=True)}
 
         def log_posterior(flat: Tensor) -> Tensor:
-            return -course.observations * course.nll(everything, named(flat)) - flat.square().sum() / (
+            return -trainer.observations * trainer.nll(everything, named(flat)) - flat.square().sum() / (
                 2 * self.prior_std**2
             )
 
@@ -71,10 +71,10 @@ class Hamiltonian(Members):
             chains = hmc(of_chains, init, self.steps, seed=int(torch.randint(2**31, ())), until_mixed=False, **options)  # type: ignore[arg-type]
         # Hidden units can swap places, so chains are compared by what they predict.
         kept = chains.samples[:: math.ceil(self.steps / 50)]
-        outputs = torch.stack([course.outputs(0, named(each)).flatten()[:64] for each in kept.flatten(0, 1)])
+        outputs = torch.stack([trainer.outputs(0, named(each)).flatten()[:64] for each in kept.flatten(0, 1)])
         r_hat = float(split_r_hat(outputs.unflatten(0, kept.shape[:2])).median())
         verdict = "" if r_hat < _MIXED_R_HAT else " The chains have not mixed; give more steps or leapfrogs."
-        problem.note(
+        context.note(
             f"HMC accepted {chains.acceptance.mean():.0%} of its moves; R-hat of its outputs is {r_hat:.2f}.{verdict}"
         )
         flats = chains.samples.transpose(0, 1).flatten(0, 1)

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError
 from dubito.core.maps import Maps
 from dubito.core.modules import TRANSPOSED
-from dubito.core.protocols import Lesson, Noise, Posterior, Problem, Sampling
-from dubito.posteriors.parts.course import PIXELS_PER_OBSERVATION, check_positive, observations_in
+from dubito.core.protocols import CachedBatch, FitContext, Noise, Posterior, Sampling
 from dubito.posteriors.parts.heads import check_plain, passes_straight_out, seen_at
 from dubito.posteriors.parts.kronecker import Factors, as_matrices, measure_factors
 from dubito.posteriors.parts.layer_gaussians import LayerGaussians, Shifts
 from dubito.posteriors.parts.layers import Where, check_where, chosen_layers
+from dubito.posteriors.parts.trainer import PIXELS_PER_OBSERVATION, check_positive, observations_in
 from dubito.posteriors.parts.weights import Trainable
 
 _SEARCH_DRAWS = 8
@@ -72,31 +72,31 @@ class Laplace(Posterior):
         assert self.learned
         return self.learned.active(model, sampling)
 
-    def fitted(self, problem: Problem) -> Self:
-        layers = chosen_layers(problem.model, self.where, problem.survey)
+    def fitted(self, context: FitContext) -> Self:
+        layers = chosen_layers(context.model, self.where, context.find_sites)
         for name, layer in layers.items():
             check_plain(name, layer, self.name)
-        rank, factors = self._rank(problem, layers), measure_factors(problem, layers)
+        rank, factors = self._rank(context, layers), measure_factors(context, layers)
         squared_norm = sum(float(as_matrices(layer).cpu().double().square().sum()) for layer in layers.values())
 
         def by_evidence(pixels: float) -> LayerGaussians:
             return LayerGaussians(factors, best_prior_precision(factors, pixels, squared_norm), pixels, rank)
 
-        learned = by_evidence(self.pixels_per_observation or PIXELS_PER_OBSERVATION if problem.is_dense else 1)
+        learned = by_evidence(self.pixels_per_observation or PIXELS_PER_OBSERVATION if context.is_dense else 1)
         if not isinstance(self.prior_precision, str):
             learned = replace(learned, prior_precision=self.prior_precision)
         elif self.prior_precision == "held_out":
-            scales_data = problem.is_dense and self.pixels_per_observation is None
-            learned = _best_held_out(problem, replace(self, learned=learned), by_evidence if scales_data else None)
-        scale = f" and {learned.pixels_per_observation:.3g} pixels an observation" if problem.is_dense else ""
-        problem.note(f"The Laplace posterior has prior precision {learned.prior_precision:.3g}{scale}.")
+            scales_data = context.is_dense and self.pixels_per_observation is None
+            learned = _best_held_out(context, replace(self, learned=learned), by_evidence if scales_data else None)
+        scale = f" and {learned.pixels_per_observation:.3g} pixels an observation" if context.is_dense else ""
+        context.note(f"The Laplace posterior has prior precision {learned.prior_precision:.3g}{scale}.")
         return replace(self, learned=learned)
 
-    def _rank(self, problem: Problem, layers: dict[str, nn.Module]) -> int | None:
+    def _rank(self, context: FitContext, layers: dict[str, nn.Module]) -> int | None:
         name, layer = list(layers.items())[-1]
         is_simple = len(layers) == 1 and getattr(layer, "groups", 1) == 1 and not isinstance(layer, TRANSPOSED)
-        if self.closed_form is not False and is_simple and passes_straight_out(problem, name):
-            return self.rank or _affordable_rank(problem, name, as_matrices(layer).shape[2])
+        if self.closed_form is not False and is_simple and passes_straight_out(context, name):
+            return self.rank or _affordable_rank(context, name, as_matrices(layer).shape[2])
         if self.closed_form:
             raise DubitoError(
                 "The closed form needs a single ungrouped last layer whose output the model at most resizes; take any "
@@ -105,11 +105,11 @@ class Laplace(Posterior):
         return None
 
 
-def _affordable_rank(problem: Problem, name: str, inputs: int) -> int:
-    if not problem.is_dense:
+def _affordable_rank(context: FitContext, name: str, inputs: int) -> int:
+    if not context.is_dense:
         return inputs
-    _, output = seen_at(problem, name)
-    cells_a_pixel = output[0].numel() / problem.selected(Trainable(())).shape[1] / problem.example.shape[2:].numel()
+    _, output = seen_at(context, name)
+    cells_a_pixel = output[0].numel() / context.selected(Trainable(())).shape[1] / context.example.shape[2:].numel()
     return min(inputs, max(_LEAST_RANK, int(_PRODUCTS_A_PIXEL / (inputs * cells_a_pixel))))
 
 
@@ -126,13 +126,13 @@ def best_prior_precision(factors: Sequence[Factors], pixels_per_observation: flo
 
 
 def _best_held_out(
-    problem: Problem, start: Laplace, by_evidence: Callable[[float], LayerGaussians] | None
+    context: FitContext, start: Laplace, by_evidence: Callable[[float], LayerGaussians] | None
 ) -> LayerGaussians:
     """A walk from ``start``, in steps that make the posterior about three times as narrow or wide."""
     first = start.learned
     assert first
-    lessons = problem.lessons(start, held_out=True)
-    worthwhile = max(1e-3, 1 / max(1, sum(observations_in(each, PIXELS_PER_OBSERVATION) for each in lessons)))
+    cached_batches = context.cached_batches(start, held_out=True)
+    worthwhile = max(1e-3, 1 / max(1, sum(observations_in(each, PIXELS_PER_OBSERVATION) for each in cached_batches)))
 
     def narrowed(steps: int) -> LayerGaussians:
         factor = 10 ** (steps / 2)
@@ -144,8 +144,8 @@ def _best_held_out(
             prior_precision=base.prior_precision * factor / first.pixels_per_observation * base.pixels_per_observation,
         )
 
-    nll = cache(lambda steps: _nll(problem, lessons, replace(start, learned=narrowed(steps))))
-    plain = _nll(problem, lessons, replace(start, learned=replace(first, prior_precision=_NO_NOISE)))
+    nll = cache(lambda steps: _nll(context, cached_batches, replace(start, learned=narrowed(steps))))
+    plain = _nll(context, cached_batches, replace(start, learned=replace(first, prior_precision=_NO_NOISE)))
     steps = 0
     while steps < 30 and (
         not nll(steps) <= plain + 1e-3 * abs(plain) + 1e-6 or nll(steps + 1) < nll(steps) - worthwhile
@@ -156,7 +156,7 @@ def _best_held_out(
     return narrowed(steps)
 
 
-def _nll(problem: Problem, lessons: Sequence[Lesson], candidate: Laplace) -> float:
+def _nll(context: FitContext, cached_batches: Sequence[CachedBatch], candidate: Laplace) -> float:
     """The lessons were recorded with another prior, whose noise gives way to the candidate's."""
     learned = candidate.learned
     assert learned
@@ -171,5 +171,10 @@ def _nll(problem: Problem, lessons: Sequence[Lesson], candidate: Laplace) -> flo
 
     draws = range(candidate.distinct_draws or _SEARCH_DRAWS)
     with torch.no_grad():
-        outputs = [torch.stack([lesson.outputs(partial(value_of, draw)) for draw in draws]) for lesson in lessons]
-    return problem.nll([Maps(each, basis=candidate.basis) for each in outputs], [each.targets for each in lessons])
+        outputs = [
+            torch.stack([cached_batch.outputs(partial(value_of, draw)) for draw in draws])
+            for cached_batch in cached_batches
+        ]
+    return context.nll(
+        [Maps(each, basis=candidate.basis) for each in outputs], [each.targets for each in cached_batches]
+    )

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
-from dubito.core.protocols import Problem
+from dubito.core.protocols import FitContext
 from dubito.optim import PSGLD, SGHMC, SGLD, Collector, CyclicalSchedule
-from dubito.posteriors.parts.course import Course, Tensors, check_positive, fresh_leaves, pull_towards, sizes_of
 from dubito.posteriors.parts.members import Members
+from dubito.posteriors.parts.trainer import Tensors, Trainer, check_positive, fresh_leaves, pull_towards, sizes_of
 from dubito.posteriors.parts.weights import WeightSets
 
 _SAMPLERS = {"sgld": SGLD, "psgld": PSGLD, "sghmc": SGHMC}
@@ -48,9 +48,9 @@ class Langevin(Members):
         if self.steps < 4 * max(self.members, self.cycles):
             raise DubitoError(f"{self.steps} steps are too few; give at least 4 for each member and for each cycle.")
 
-    def fitted(self, problem: Problem) -> Self:
-        course, names = self.course(problem)
-        sizes, tensors = sizes_of(problem.model, names), fresh_leaves(problem.model, names)
+    def fitted(self, context: FitContext) -> Self:
+        trainer, names = self.trainer(context)
+        sizes, tensors = sizes_of(context.model, names), fresh_leaves(context.model, names)
         chain = nn.ParameterList(tensors.values())
         start, tensors = (
             {name: each.detach().clone() for name, each in tensors.items()},
@@ -58,12 +58,12 @@ class Langevin(Members):
         )
 
         def loss(picked: list[int]) -> Tensor:
-            return course.nll(picked, tensors) + pull_towards(start, sizes, tensors) / course.observations
+            return trainer.nll(picked, tensors) + pull_towards(start, sizes, tensors) / trainer.observations
 
         optimizer = _SAMPLERS[self.sampler](
-            self._groups(course, tensors, sizes),
+            self._groups(trainer, tensors, sizes),
             1.0,
-            course.observations,
+            trainer.observations,
             prior_std=math.inf,
             temperature=self.temperature,
         )
@@ -71,28 +71,28 @@ class Langevin(Members):
         burn_in = 0 if schedule else int(_BURN_IN * self.steps)
         usable = self.cycles * int(schedule.cycle * (1 - _EXPLORATION)) if schedule else self.steps - burn_in
         collector = Collector(chain, burn_in, max(1, usable // self.members))
-        for _ in course.descend(optimizer, loss, schedule):
+        for _ in trainer.descend(optimizer, loss, schedule):
             collector.step(schedule is None or schedule.sampling)
         members = [dict(zip(names, each.values(), strict=True)) for each in collector.samples[-self.members :]]
         return replace(self, learned=WeightSets.of(members))
 
-    def _groups(self, course: Course, tensors: Tensors, sizes: dict[str, float]) -> list[dict[str, Any]]:
+    def _groups(self, trainer: Trainer, tensors: Tensors, sizes: dict[str, float]) -> list[dict[str, Any]]:
         """Steps past 2 / curvature are unstable. Small batches ask for a wide margin, more so with momentum."""
-        probed = islice(course.picks(0), _PROBED_STEPS)
-        steepest = max(_steepest_curvature(course, picked, tensors) for picked in probed)
-        steepest += 1 / (course.observations * min(sizes.values()) ** 2)
+        probed = islice(trainer.picks(0), _PROBED_STEPS)
+        steepest = max(_steepest_curvature(trainer, picked, tensors) for picked in probed)
+        steepest += 1 / (trainer.observations * min(sizes.values()) ** 2)
         if self.sampler != "psgld":
             rate = self.learning_rate or (0.2 if self.sampler == "sghmc" else 0.5) / steepest
             return [{"params": list(tensors.values()), "lr": rate}]
         # At a trained optimum the gradient is nearly 0, so only the damping bounds the first steps.
-        rates = course.rates(sizes, 0.005).items()
+        rates = trainer.rates(sizes, 0.005).items()
         return [{"params": [tensors[name]], "lr": rate, "damping": rate * steepest / 10} for name, rate in rates]
 
 
-def _steepest_curvature(course: Course, picked: list[int], tensors: Tensors) -> float:
+def _steepest_curvature(trainer: Trainer, picked: list[int], tensors: Tensors) -> float:
     """The Hessian's largest eigenvalue, by power iteration."""
     leaves = list(tensors.values())
-    gradients = torch.autograd.grad(course.nll(picked, tensors), leaves, create_graph=True, materialize_grads=True)
+    gradients = torch.autograd.grad(trainer.nll(picked, tensors), leaves, create_graph=True, materialize_grads=True)
     flat = torch.cat([each.flatten() for each in gradients])
     direction, length = torch.randn_like(flat), torch.zeros(())
     for _ in range(_POWER_ITERATIONS):

@@ -12,9 +12,9 @@ from dubito.core.errors import ModelError
 from dubito.core.maps import on_grid
 from dubito.core.seeds import generator, seeded
 from dubito.core.shadow import shadow_of
+from dubito.engines.forward import Forward
+from dubito.engines.sites import find_sites
 from dubito.predictor.padding import Padder
-from dubito.runners.forward import Forward
-from dubito.runners.survey import survey
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
@@ -68,7 +68,7 @@ def _plan(predictor: "Predictor", images: Tensor) -> list[str]:
         return forward, shape[2:] if predictor.task.is_dense(shape, padded.shape) else None
 
     forward = Padder().run(images, accepted)
-    sites = survey(forward)
+    sites = find_sites(forward)
     lines = ["Noise:" if sites else "No noise: the epistemic uncertainty is zero."]
     lines += [f"  {site.module or type(predictor.model).__name__}: {site.noise.describe()}" for site in sites]
     if len(sites) > _SITES_LISTED:
@@ -77,7 +77,7 @@ def _plan(predictor: "Predictor", images: Tensor) -> list[str]:
     whole = _seconds(lambda: predictor(images), images)
     return [
         *lines,
-        *([predictor.runner.explain(forward)] if sites and predictor.samples > 1 else []),
+        *([predictor.engine.explain(forward)] if sites and predictor.samples > 1 else []),
         f"On {'x'.join(map(str, images.shape))}, a plain pass takes {plain * 1e3:.1f} ms and a whole call "
         f"{whole * 1e3:.1f} ms: {whole / plain:.2f} passes, or {whole / plain / predictor.samples:.2f} a draw.",
     ]

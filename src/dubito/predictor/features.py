@@ -10,10 +10,10 @@ from dubito.calibration.feature_sample import Origins, TileFeatures
 from dubito.calibration.opinion import OpinionSamples
 from dubito.core.batches import Batch
 from dubito.core.prediction import ClassPrediction, Prediction
-from dubito.predictor.mosaic import TiledBatches
+from dubito.engines.hooks import FeatureCapture, FeatureHook
 from dubito.predictor.request import Request
 from dubito.predictor.targets import LabelCheck, targets_at_working_size
-from dubito.runners.taps import Capture, Tap
+from dubito.predictor.tiling import TiledBatches
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
@@ -22,7 +22,10 @@ _SEEDS = 16
 
 
 def feature_stream(
-    predictor: "Predictor", batches: Iterable[Batch], taps: Sequence[Tap], opinions: OpinionSamples | None = None
+    predictor: "Predictor",
+    batches: Iterable[Batch],
+    taps: Sequence[FeatureHook],
+    opinions: OpinionSamples | None = None,
 ) -> Iterator[TileFeatures]:
     """Where noise reaches the features, an image's content chooses its seed, and not its place in the loader."""
     origins, check, seeds = Origins(), LabelCheck(), None
@@ -45,7 +48,7 @@ def feature_stream(
     check.finish()
 
 
-def _are_noisy(predictor: "Predictor", images: Tensor, taps: Sequence[Tap]) -> bool:
+def _are_noisy(predictor: "Predictor", images: Tensor, taps: Sequence[FeatureHook]) -> bool:
     first, *others = (_captured(predictor, images, taps, seed)[1].features for seed in range(3))
     return any(
         tap in other and not values.allclose(other[tap], 1e-3, 1e-5)
@@ -54,6 +57,8 @@ def _are_noisy(predictor: "Predictor", images: Tensor, taps: Sequence[Tap]) -> b
     )
 
 
-def _captured(predictor: "Predictor", images: Tensor, taps: Sequence[Tap], seed: int) -> tuple[Prediction, Capture]:
-    capture = Capture(taps)
+def _captured(
+    predictor: "Predictor", images: Tensor, taps: Sequence[FeatureHook], seed: int
+) -> tuple[Prediction, FeatureCapture]:
+    capture = FeatureCapture(taps)
     return predictor.run(images, Request(seed, samples=1, capture=capture)), capture

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from dubito.calibration import Calibration, ObjectCalibration, blank_calibration
+from dubito.calibration import Calibration, ObjectCalibration
 from dubito.calibration.conformal import check_coverage, check_units, units_needed
 from dubito.calibration.novelty import check_false_alarm_rate, fit_novelty, novelty_sample
 from dubito.calibration.objects import AS_MEASURED, fit_objects
@@ -20,15 +20,15 @@ from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction
 from dubito.core.protocols import Posterior
 from dubito.core.seeds import seeded
+from dubito.engines.hooks import FeatureHook, choose_hooks
 from dubito.metrics.matching import Matches, matched
 from dubito.posteriors.dropout import Dropout
 from dubito.predictor.features import feature_stream
-from dubito.predictor.mosaic import TiledBatches
-from dubito.predictor.problem import QUICK_VALUES, FitProblem, Report
+from dubito.predictor.fit_context import QUICK_VALUES, PredictorFitContext, Report
 from dubito.predictor.request import Request
 from dubito.predictor.samples import sampled_draws
 from dubito.predictor.targets import LabelCheck, beside_truth, targets_at_working_size
-from dubito.runners.taps import Tap, choose_taps
+from dubito.predictor.tiling import TiledBatches
 from dubito.tasks.objects import ObjectTask
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def fit(
     recorded, val = RecordedBatches(repeatable(train) if learns else train), None if val is None else repeatable(val)
     first = opening_of(rest := iter(recorded), QUICK_VALUES)
     opening = opening_of(iter(TiledBatches(first, predictor.tiles_for)), QUICK_VALUES)
-    taps = [] if false_alarm_rate is None else feature_taps(predictor, opening[0].images[:2])
+    taps = [] if false_alarm_rate is None else feature_hooks(predictor, opening[0].images[:2])
     if opening[0].targets is not None and predictor.task.has_likelihood:
         _check_labels(predictor.plain(), opening)
     posterior, notes = predictor.posterior, []
@@ -60,8 +60,8 @@ def fit(
         # Only the start of the training images is known yet, which is enough to tell the same set given twice.
         start = None if val is None else screened(opening_of(batches_of(val), QUICK_VALUES), recorded.record(None))
         judged = TiledBatches(val, predictor.tiles_for) if val is not None and start and start.is_held_out else None
-        problem = FitProblem(predictor, TiledBatches(recorded, predictor.tiles_for), opening, judged, report)
-        posterior, notes = _fitted_posterior(predictor, problem, opening[0].targets is not None, seed), problem.notes
+        context = PredictorFitContext(predictor, TiledBatches(recorded, predictor.tiles_for), opening, judged, report)
+        posterior, notes = _fitted_posterior(predictor, context, opening[0].targets is not None, seed), context.notes
     fitted = (
         predictor.variant() if posterior is predictor.posterior else predictor.unfitted().variant(posterior=posterior)
     )
@@ -92,7 +92,7 @@ def _check_labels(plain: "Predictor", batches: Iterable[Batch]) -> None:
 
 def _learn_novelty(
     predictor: "Predictor",
-    taps: list[Tap],
+    taps: list[FeatureHook],
     train: Iterable[Batch],
     recorded: RecordedBatches,
     val: Iterable[Any] | None,
@@ -115,7 +115,7 @@ def _learn_novelty(
     return notes
 
 
-def _fitted_posterior(predictor: "Predictor", problem: FitProblem, has_labels: bool, seed: int) -> Posterior:
+def _fitted_posterior(predictor: "Predictor", context: PredictorFitContext, has_labels: bool, seed: int) -> Posterior:
     posterior = predictor.posterior
     learns = posterior.learns(predictor.model)
     if learns and posterior.needs_labels and not has_labels:
@@ -125,9 +125,9 @@ def _fitted_posterior(predictor: "Predictor", problem: FitProblem, has_labels: b
     if predictor.calibration and not learns:
         return posterior  # a calibration holds only for the noise that it was learned with
     with torch.inference_mode(False), seeded(seed):
-        fitted = posterior.fitted(problem)
-    if learns and fitted is not posterior and fitted.name == posterior.name and problem.has_labels:
-        problem.note(problem.verdict(fitted))
+        fitted = posterior.fitted(context)
+    if learns and fitted is not posterior and fitted.name == posterior.name and context.has_labels:
+        context.note(context.verdict(fitted))
     return fitted
 
 
@@ -141,10 +141,10 @@ def calibrate(predictor: "Predictor", val: Iterable[Any], coverage: float | None
         val = screened(val, predictor.trained_on)
         is_held_out = val.is_held_out
         if not is_held_out:
-            problem = f"{val.overlap()}, so they can give no coverage and no risk; calibrate on held-out images."
+            context = f"{val.overlap()}, so they can give no coverage and no risk; calibrate on held-out images."
             if coverage is not None:
-                raise DubitoError(problem)
-            warnings.warn(problem, stacklevel=3)
+                raise DubitoError(context)
+            warnings.warn(context, stacklevel=3)
         elif len(val.strays):
             notes.append(f"{val.overlap()}; calibrate left them out.")
     tiled = TiledBatches(recorded := RecordedBatches(val), predictor.tiles_for)
@@ -160,7 +160,7 @@ def _calibration(predictor: "Predictor", val: Iterable[Batch], coverage: float |
     if isinstance(predictor.task, ObjectTask):
         calibration, units = fit_objects(_matched(predictor.unfitted().variant(calibration=AS_MEASURED), val), level)
     else:
-        spread = blank_calibration(predictor.task).with_spread(*sampled_draws(predictor, val))
+        spread = predictor.task.calibration().fit_scale(*sampled_draws(predictor, val))
         calibration, units = spread.completed(_labelled(predictor.variant(calibration=spread), val), level)
     if coverage is not None:
         check_units(coverage, units)
@@ -171,10 +171,10 @@ def _widening(predictor: "Predictor", seen: Iterable[Batch]) -> Calibration | No
     if isinstance(predictor.task, ObjectTask):
         return None
     _check_labels(predictor.plain(), seen)
-    return _without_promises(blank_calibration(predictor.task).with_spread(*sampled_draws(predictor, seen)))
+    return _without_promises(predictor.task.calibration().fit_scale(*sampled_draws(predictor, seen)))
 
 
-def feature_taps(predictor: "Predictor", images: Tensor) -> list[Tap]:
+def feature_hooks(predictor: "Predictor", images: Tensor) -> list[FeatureHook]:
     """Where to read this model's features."""
     if isinstance(predictor.model, torch.jit.ScriptModule):
         raise DubitoError("Features cannot be read inside a TorchScript model; pass the nn.Module it was made from.")
@@ -184,7 +184,7 @@ def feature_taps(predictor: "Predictor", images: Tensor) -> list[Tap]:
         at_head = predictor.unfitted().variant(posterior=Dropout(where="head"), samples=1)
         at_head(images)
         (head,) = at_head.placed.where  # type: ignore[attr-defined]
-    return choose_taps(predictor.model, head, lambda scout: predictor.plain().run(images, Request(capture=scout)))
+    return choose_hooks(predictor.model, head, lambda scout: predictor.plain().run(images, Request(capture=scout)))
 
 
 def _matched(predictor: "Predictor", batches: Iterable[Batch]) -> Iterator[tuple[Matches, object]]:

@@ -12,8 +12,8 @@ from dubito.core.prediction import Prediction
 from dubito.data.files import is_nifti
 from dubito.data.images import ImageSource
 from dubito.data.volumes import Pixels, Volume, as_volume, read_pixels, size_of
-from dubito.predictor.mosaic import Tile, slices_along, stitched
 from dubito.predictor.request import Request
+from dubito.predictor.tiling import Tile, slices_along, stitched
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor

@@ -10,13 +10,13 @@ from torch import Tensor
 from dubito.core.errors import DubitoError, ModelError
 from dubito.core.modules import all_modules
 from dubito.core.protocols import Posterior, Task
+from dubito.engines.forward import Forward
+from dubito.engines.inspection import Inspection
+from dubito.engines.margins import Margins, measure_margins, stride_of
+from dubito.engines.sites import find_sites
 from dubito.nn.model_list import ModelList
 from dubito.posteriors.parts.masking import is_folded
 from dubito.posteriors.point import PointEstimate
-from dubito.runners.forward import Forward
-from dubito.runners.inspection import Inspection
-from dubito.runners.margins import Margins, measure_margins, stride_of
-from dubito.runners.survey import survey
 
 Result = TypeVar("Result")
 
@@ -69,7 +69,7 @@ class Placement:
     def __init__(self, forward: Forward, whole_batch: bool) -> None:
         def sites(candidate: Posterior) -> Sequence:
             each = replace(forward, posterior=candidate)
-            return survey(each) if whole_batch else on_one_image(survey, each)
+            return find_sites(each) if whole_batch else on_one_image(find_sites, each)
 
         self.posterior, self.placed = forward.posterior, forward.posterior.placed(forward.model, sites)
         self._is_folded: bool | None = None
@@ -80,7 +80,7 @@ class Placement:
             return forward
         if self._is_folded is None:
             try:
-                self._is_folded = any(is_folded(site.noise) for site in survey(forward.first_image()))
+                self._is_folded = any(is_folded(site.noise) for site in find_sites(forward.first_image()))
             except ModelError:
                 self._is_folded = False
         return replace(forward, one_by_one=self._is_folded)

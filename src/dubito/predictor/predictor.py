@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dubito.calibration import Calibration, finished
 from dubito.calibration.novelty import Novelty
-from dubito.calibration.opinion import SecondOpinion
+from dubito.calibration.opinion import FeatureProbe
 from dubito.core.errors import DubitoError, ModelError
 from dubito.core.limits import MAX_SAMPLES
 from dubito.core.maps import cropped, unpadded_size
@@ -25,27 +25,27 @@ from dubito.data.frames import VideoSource, timed_frames
 from dubito.data.images import ImageSource
 from dubito.data.preprocess import Preprocess
 from dubito.data.volumes import size_of
+from dubito.engines.fast import FastEngine
+from dubito.engines.forward import Forward, NoNoise
+from dubito.engines.hooks import FeatureCapture
+from dubito.engines.plain import PlainEngine
 from dubito.posteriors.point import PointEstimate
 from dubito.predictor import fitting
 from dubito.predictor.checks import check_input, check_output
 from dubito.predictor.explain import describe, explain
+from dubito.predictor.fit_context import Report
 from dubito.predictor.inputs import read_for, run_on
-from dubito.predictor.mosaic import Tile, checked_tile, stitched, tiles_over, usual_tile, within
 from dubito.predictor.padding import Padder
 from dubito.predictor.planner import Placement, Planner
-from dubito.predictor.problem import Report
 from dubito.predictor.request import Request, summarise
 from dubito.predictor.staleness import ModelStamp
 from dubito.predictor.stream import Stream
-from dubito.runners.fast import FastRunner
-from dubito.runners.forward import Forward, NoNoise
-from dubito.runners.plain import PlainRunner
-from dubito.runners.taps import Capture
+from dubito.predictor.tiling import Tile, checked_tile, stitched, tiles_over, usual_tile, within
 from dubito.video.motion import Flow
 from dubito.video.smoothing import Smoothing, smoothing_named
 
 DEFAULT_SAMPLES = 30
-RUNNERS: dict[str, type[FastRunner | PlainRunner]] = {"fast": FastRunner, "plain": PlainRunner}
+ENGINES: dict[str, type[FastEngine | PlainEngine]] = {"fast": FastEngine, "plain": PlainEngine}
 PRECISIONS = ("float32", "bfloat16")
 _FITTED = ("posterior", "calibration", "novelty", "second_opinion")
 
@@ -83,7 +83,7 @@ class Predictor:
         runner: str = "fast",
         precision: str = "float32",
     ) -> None:
-        for name, value, allowed in (("runner", runner, RUNNERS), ("precision", precision, PRECISIONS)):
+        for name, value, allowed in (("runner", runner, ENGINES), ("precision", precision, PRECISIONS)):
             if value not in allowed:
                 raise DubitoError(f"{name} is {value!r}; use {' or '.join(map(repr, allowed))}.")
         posterior.check(model)
@@ -97,10 +97,10 @@ class Predictor:
         self.samples, self.tile = samples, checked_tile(tile, task)
         self.preprocess, self.class_names, self.palette = preprocess, class_names, palette
         self.label_numbering, self.precision = label_numbering, precision
-        self.runner = RUNNERS[runner]()
+        self.engine = ENGINES[runner]()
         self.calibration: Calibration | None = None
         self.novelty: Novelty | None = None
-        self.second_opinion: SecondOpinion | None = None
+        self.second_opinion: FeatureProbe | None = None
         self.trained_on: Tensor | None = None
         self.notes: list[str] = []
         self._padder, self._planner = Padder(), Planner()
@@ -239,7 +239,7 @@ class Predictor:
         for name, value in attributes.items():
             setattr(other, name, value)
         if other.posterior is not self.posterior:
-            other.runner = type(self.runner)()
+            other.engine = type(self.engine)()
         return other
 
     def unfitted(self) -> Self:
@@ -377,7 +377,7 @@ class Predictor:
     ) -> tuple[Prediction, Sequence[int] | None]:
         samples = self._draws(self.asked_samples if request.samples is None else request.samples)
         taps = [tap for learned in (self.novelty, self.second_opinion) if learned for tap in learned.taps]
-        own = Capture(taps)
+        own = FeatureCapture(taps)
         captures = [own, request.capture] if request.capture else [own]
         adjust = self.calibration.before if self.calibration else lambda maps: maps
 
@@ -388,7 +388,7 @@ class Predictor:
                 forward(0)
                 forward = replace(forward, captures=())
             forward = replace(forward, turn=request.turn)
-            outcome = summarise(self.runner.draws(forward), forward, request, adjust, size)
+            outcome = summarise(self.engine.draws(forward), forward, request, adjust, size)
             for capture in captures if forward.margins else ():
                 capture.features = {
                     tap: forward.margins.features_over(each, images.shape[2:])  # type: ignore[union-attr]

@@ -10,8 +10,8 @@ from dubito.core.errors import DubitoError
 from dubito.core.maps import Maps, result_size, unpadded_size
 from dubito.core.prediction import Prediction
 from dubito.core.summary import Summary
-from dubito.runners.forward import Forward, Turn
-from dubito.runners.taps import Capture
+from dubito.engines.forward import Forward, Turn
+from dubito.engines.hooks import FeatureCapture
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Request:
     samples: int | None = None
     variance: bool = False
     draws: bool = False
-    capture: Capture | None = None
+    capture: FeatureCapture | None = None
     on_draws: Callable[[Maps, Sequence[int]], None] = lambda maps, size: None
     turn: Turn | None = None
     coarse: bool = False

@@ -17,12 +17,13 @@ from dubito.checkpoints.state import unpacked
 from dubito.checkpoints.weights import load_weights
 from dubito.core.errors import DubitoError
 from dubito.core.names import under
+from dubito.core.records import rebuilt
 from dubito.core.settings import still_holds
 from dubito.data.preprocess import Preprocess
 from dubito.nn.model_list import ModelList
-from dubito.predictor.learned import LEARNED, PARTS, rebuilt
+from dubito.predictor.code_check import give_same_features
+from dubito.predictor.learned import LEARNED, PARTS
 from dubito.predictor.predictor import Predictor
-from dubito.predictor.probe import give_same_features
 from dubito.predictor.renaming import LostName, Renaming
 from dubito.predictor.saving import MODEL, settings_of
 from dubito.predictor.wrap import eager_copy, moved, plain_module, wrap

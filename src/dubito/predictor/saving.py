@@ -12,10 +12,11 @@ from dubito.checkpoints.digests import code_digest, weights_digest
 from dubito.checkpoints.folder import write_folder
 from dubito.checkpoints.state import packed
 from dubito.core.modules import copied
+from dubito.core.records import flattened
 from dubito.nn.model_list import ModelList
-from dubito.predictor.learned import flattened, learned_by
+from dubito.predictor.code_check import code_check_of
+from dubito.predictor.learned import learned_by
 from dubito.predictor.predictor import Predictor
-from dubito.predictor.probe import probe_of
 
 MODEL = "model."  # before the names of its tensors
 
@@ -58,7 +59,7 @@ def save(predictor: Predictor, folder: Path, half: bool) -> None:
         for name, each in predictor.model.state_dict().items():
             if name in rounded:
                 each.copy_(rounded[name])
-    records, their_tensors = flattened({"probe": probe_of(predictor), "trained_on": predictor.trained_on})
+    records, their_tensors = flattened({"probe": code_check_of(predictor), "trained_on": predictor.trained_on})
     about_model = {
         "architecture": adapters.architecture_of(model),
         "members": len(model) if isinstance(model, ModelList) else None,

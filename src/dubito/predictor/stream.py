@@ -18,12 +18,12 @@ from dubito.core.opencv import cv2
 from dubito.core.prediction import Prediction
 from dubito.core.summary import Summary
 from dubito.data.images import ImageSource, read_image
+from dubito.engines.fast import FastEngine
+from dubito.engines.forward import Turn
+from dubito.engines.frozen import OnnxEngine
+from dubito.engines.sites import noise_is_last
 from dubito.predictor.request import Request
 from dubito.predictor.staleness import ModelStamp
-from dubito.runners.fast import FastRunner
-from dubito.runners.forward import Turn
-from dubito.runners.frozen import FrozenRunner
-from dubito.runners.survey import noise_is_last
 from dubito.video.motion import DisFlow, Flow, Motion, motion_frame
 from dubito.video.smoothing import SMOOTHINGS, Smoother, Smoothing
 
@@ -112,9 +112,9 @@ class Stream:
 
     def _take_model(self) -> None:
         """The engine freezes the model as it is now."""
-        predictor, self._engine, self._stamp = self._predictor, FrozenRunner(), ModelStamp(self._predictor.model)
-        is_fast = isinstance(predictor.runner, FastRunner)
-        self._smoothed = predictor.variant(runner=self._engine) if is_fast else predictor
+        predictor, self._engine, self._stamp = self._predictor, OnnxEngine(), ModelStamp(self._predictor.model)
+        is_fast = isinstance(predictor.engine, FastEngine)
+        self._smoothed = predictor.variant(engine=self._engine) if is_fast else predictor
 
     def _read(self, frame: ImageSource) -> np.ndarray:
         return read_image(frame, self._predictor.preprocess.pixel_range)

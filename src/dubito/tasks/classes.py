@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dubito.calibration.classes import ClassCalibration
 from dubito.core.errors import DubitoError
 from dubito.core.gaussian_logits import GaussianLogits
 from dubito.core.labels import IGNORE
@@ -18,7 +19,10 @@ from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.protocols import Task
 from dubito.core.summary import ClassSummary
 from dubito.nn.losses import bounded, class_nll, noisy_logit_nll
+from dubito.tasks.judges.classes import ClassJudge
+from dubito.tasks.objectives.classes import ClassObjective
 from dubito.tasks.outputs import pick_tensor, refuse_query_masks
+from dubito.tasks.views.classes import ClassView
 
 _SUM_SLACK, _TINY = 0.02, 1e-30
 _OVERSHOOT = 0.25  # of a bicubic resize, at a sharp corner
@@ -44,6 +48,18 @@ class ClassTask(Task):
     def __post_init__(self) -> None:
         if self.outputs not in (None, "logits", "probs", "logits_log_var"):
             raise DubitoError(f"outputs is {self.outputs!r}; for classes, use 'logits', 'probs' or 'logits_log_var'.")
+
+    def view(self) -> ClassView:
+        return ClassView(self)
+
+    def judge(self) -> ClassJudge:
+        return ClassJudge(self)
+
+    def objective(self) -> ClassObjective:
+        return ClassObjective(self)
+
+    def calibration(self) -> ClassCalibration:
+        return ClassCalibration()
 
     def after_activation(self) -> "ClassTask":
         return replace(self, outputs=self.outputs or "probs")
@@ -155,6 +171,7 @@ def _without_logit_noise(selected: Maps) -> Maps:
 
 class Classification(ClassTask):
     name: ClassVar[str] = "classification"
+    label_kind: ClassVar[str] = "classification"
 
     def select(self, output: object, images: Tensor) -> Tensor:
         wanted = "classification needs (B, C); for a map of classes, use task 'segmentation'"
@@ -167,6 +184,7 @@ class Classification(ClassTask):
 
 class Segmentation(ClassTask):
     name: ClassVar[str] = "segmentation"
+    label_kind: ClassVar[str] = "segmentation"
 
     def select(self, output: object, images: Tensor) -> Tensor:
         if images.ndim not in (4, 5):

@@ -8,21 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from dubito.core.boxes import box_iou, frame_of
+from dubito.core.modules import is_torchvision_detector
 from dubito.core.observations import PATCH, Candidates
 
 _CANDIDATES = 1000
 _LEAST_SHARE = 0.2  # of the model's own score threshold: noise seldom lifts a proposal from below that
-
-
-def is_torchvision_detector(model: nn.Module) -> bool:
-    """One whose steps are all torchvision's own, so that none of the user's is gone around."""
-    parts = [model, model.roi_heads] if hasattr(model, "roi_heads") else [model]
-    steps = [getattr(type(part), "forward", None) for part in parts]
-    steps.append(getattr(parts[-1], "postprocess_detections", None))
-    return all(getattr(step, "__module__", "").startswith("torchvision.models.detection.") for step in steps)
 
 
 def own_thresholds(model: Any) -> dict[str, float]:

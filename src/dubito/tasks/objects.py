@@ -11,13 +11,17 @@ from dubito.core.boxes import box_sides, corners_of, frame_of, moved_patches
 from dubito.core.errors import DubitoError
 from dubito.core.float64 import near_float64
 from dubito.core.maps import Maps
+from dubito.core.modules import is_torchvision_detector
 from dubito.core.objects import SURE
 from dubito.core.observations import PATCH, Candidates, ObjectSummary
 from dubito.core.protocols import Task
 from dubito.nn.model_list import ModelList
 from dubito.tasks.clustering import CLASSES, clustered
-from dubito.tasks.detectors import exclusive, is_torchvision_detector, stacked, torchvision_candidates
+from dubito.tasks.detectors import exclusive, stacked, torchvision_candidates
+from dubito.tasks.judges.objects import ObjectJudge
+from dubito.tasks.objectives.objects import ObjectObjective
 from dubito.tasks.outputs import named_tensors, pick_tensor
+from dubito.tasks.views.objects import ObjectView
 
 _OUTPUTS = ("logits", "sigmoid_logits", "embeddings")
 _ROUNDING = 0.01
@@ -61,6 +65,15 @@ class ObjectTask(Task):
         for name in ("min_score", "nms_iou", "match_iou"):
             if not 0 < getattr(self, name) <= 1:
                 raise DubitoError(f"{name} is {getattr(self, name)}; give a share above 0 and at most 1.")
+
+    def view(self) -> ObjectView:
+        return ObjectView(self)
+
+    def judge(self) -> ObjectJudge:
+        return ObjectJudge(self)
+
+    def objective(self) -> ObjectObjective:
+        return ObjectObjective(self)
 
     def call(self, model: nn.Module, images: Tensor) -> object:
         model = model[model.chosen] if isinstance(model, ModelList) else model
@@ -179,9 +192,11 @@ def _check_masks_cover_image(masks: Tensor, patches: Tensor, boxes: Tensor, fram
 
 class Detection(ObjectTask):
     name: ClassVar[str] = "detection"
+    label_kind: ClassVar[str] = "detection"
     has_masks: ClassVar[bool] = False
 
 
 class Instances(ObjectTask):
     name: ClassVar[str] = "instances"
+    label_kind: ClassVar[str] = "instances"
     has_masks: ClassVar[bool] = True

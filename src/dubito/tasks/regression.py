@@ -8,6 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from dubito.calibration.regression import RegressionCalibration
 from dubito.core.errors import DubitoError
 from dubito.core.maps import Maps, has_aspect
 from dubito.core.noise_shapes import NOISE_SHAPES
@@ -15,7 +16,10 @@ from dubito.core.prediction import Prediction, RegressionPrediction
 from dubito.core.protocols import Task
 from dubito.core.summary import RegressionSummary
 from dubito.nn.losses import bounded, regression_nll
+from dubito.tasks.judges.values import ValueJudge
+from dubito.tasks.objectives.values import ValueObjective
 from dubito.tasks.outputs import FIRST_THAT_FITS, named_tensors, pick_tensor
+from dubito.tasks.views.values import ValueView
 
 _NOISE_NAMES, _MEAN_NAMES = re.compile("var|sigma|std|unc|noise|scale"), re.compile("mean|mu|loc|pred|depth")
 
@@ -39,6 +43,7 @@ class Regression(Task):
     noise_variance: float | Sequence[float] | None = None
 
     name: ClassVar[str] = "regression"
+    label_kind: ClassVar[str] = "regression"
 
     def __post_init__(self) -> None:
         if self.outputs not in ("mean", "mean_log_var"):
@@ -51,6 +56,18 @@ class Regression(Task):
     @property
     def noise_shape(self) -> str:
         return self.noise or "gaussian"
+
+    def view(self) -> ValueView:
+        return ValueView(self)
+
+    def judge(self) -> ValueJudge:
+        return ValueJudge(self)
+
+    def objective(self) -> ValueObjective:
+        return ValueObjective(self)
+
+    def calibration(self) -> RegressionCalibration:
+        return RegressionCalibration(noise_shape=self.noise_shape)
 
     def select(self, output: object, images: Tensor) -> Tensor:
         if self.outputs == "mean":

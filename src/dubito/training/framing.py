@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dubito.core.maps import cropped, resized, result_size, unpadded_size
+from dubito.engines.margins import Margins
 from dubito.predictor.predictor import Predictor
-from dubito.runners.margins import Margins
 
 
 class Framing:

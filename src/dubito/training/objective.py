@@ -13,10 +13,10 @@ from dubito.core.labels import IGNORE, known
 from dubito.core.maps import Maps, resized
 from dubito.core.processes import Processes
 from dubito.core.protocols import Task
+from dubito.engines.inspection import Inspection
 from dubito.nn.losses import median_frequency_weights, overlap_loss
 from dubito.nn.task_weights import LearnedTaskWeights
 from dubito.predictor.predictor import Predictor
-from dubito.runners.inspection import Inspection
 from dubito.tasks.classes import ClassTask
 from dubito.training.framing import Framing
 from dubito.training.recipe import Recipe

@@ -15,7 +15,7 @@ from dubito.data.loader import evenly_spaced
 from dubito.data.render import render_drive
 from dubito.data.volumes import is_volume
 from dubito.models.yolo import fitted_anchors
-from dubito.posteriors.parts.course import PIXELS_PER_OBSERVATION
+from dubito.posteriors.parts.trainer import PIXELS_PER_OBSERVATION
 from dubito.training.items import Item, Items
 from dubito.training.targets import OBJECT_HEADS, SOURCES, as_objects
 

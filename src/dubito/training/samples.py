@@ -23,7 +23,7 @@ from dubito.core.seeds import generator, seeded
 from dubito.data.joined import JoinedSplit
 from dubito.data.layouts import Example, Split
 from dubito.data.preprocess import Preprocess
-from dubito.runners.margins import Margins
+from dubito.engines.margins import Margins
 from dubito.training.augment import augment
 from dubito.training.items import Items, Pair, as_pair
 from dubito.training.recipe import Recipe

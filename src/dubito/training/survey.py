@@ -62,7 +62,7 @@ class _Findings:
     refusal: str | None = None
 
 
-class Survey:
+class FindSites:
     """``name`` is what errors call the data."""
 
     def __init__(self, samples: Samples, outlines: Outlines, processes: Processes, name: str) -> None:
@@ -154,7 +154,7 @@ class Validation:
     left_out: int
 
 
-def validation(val: Survey, train: Survey, trained_on: torch.Tensor, most: int) -> Validation:
+def validation(val: FindSites, train: FindSites, trained_on: torch.Tensor, most: int) -> Validation:
     """``trained_on`` has the fingerprints of this run's training images and of any earlier run's."""
     trained = set(trained_on.tolist())
     origins = {origin_of(train.samples.items, index) for index in range(len(train.entries))}

@@ -30,7 +30,7 @@ from dubito.training.objective import Objective
 from dubito.training.progress import Progress, check_folder
 from dubito.training.recipe import Recipe, recipe_for
 from dubito.training.samples import PlainBatches, Samples
-from dubito.training.survey import Outlines, Survey, Validation, validation
+from dubito.training.survey import FindSites, Outlines, Validation, validation
 
 _JUDGED_VALUES = 100_000_000  # of the images that are read to judge an epoch, or to learn novelty
 _PLOTTED = 500
@@ -97,12 +97,12 @@ def train(
             if folder:
                 lock.enter_context(processes.locking(folder))
                 processes.from_first(lambda: check_folder(folder, overwrite))
-            seen = Survey(samples, outlines, processes, "training data")
+            seen = FindSites(samples, outlines, processes, "training data")
             earlier = [] if trained_on is None else [trained_on.cpu()]
             predictor.trained_on = torch.cat([torch.from_numpy(seen.images()), *earlier]).sort().values
             checked, inputs = None, _inputs(seen, model)
             if val is not None:
-                survey = Survey(samples.of(numbered_as(val, names)), outlines, processes, "val data")
+                survey = FindSites(samples.of(numbered_as(val, names)), outlines, processes, "val data")
                 checked, inputs = validation(survey, seen, predictor.trained_on, most), inputs | survey.digests("val ")
             labels = (samples.plain_sample(index).targets[first][None] for index in range(len(data)))
             loop = Loop(Objective(heads, image, recipe, labels, processes), samples)
@@ -156,7 +156,7 @@ def _outlines(heads: Mapping[str, Predictor], image: Tensor) -> Outlines:
     }
 
 
-def _inputs(seen: Survey, model: nn.Module) -> dict[str, Any]:
+def _inputs(seen: FindSites, model: nn.Module) -> dict[str, Any]:
     """The keys are what a refusal calls them."""
     of_model = {"starting weights": weights_digest(model.state_dict()), "code in the model": code_digest(model)}
     return seen.digests("") | of_model

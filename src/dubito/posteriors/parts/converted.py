@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from dubito.core.modules import tensors_in
-from dubito.core.protocols import Problem
+from dubito.core.protocols import FitContext
 from dubito.nn import penalty
-from dubito.posteriors.parts.course import Course, Trained
+from dubito.posteriors.parts.trainer import Trained, Trainer
 from dubito.posteriors.parts.weights import Trainable
 
 
@@ -19,7 +19,11 @@ def widened(model: nn.Module) -> nn.Module:
 
 
 def train_converted(
-    problem: Problem, options: Trained, model: nn.Module, sizes: Mapping[Tensor, float], rates: Mapping[Tensor, float]
+    context: FitContext,
+    options: Trained,
+    model: nn.Module,
+    sizes: Mapping[Tensor, float],
+    rates: Mapping[Tensor, float],
 ) -> None:
     """In place. Weights move by their ``sizes``, and the parameters of the noise at these ``rates``."""
     for module in model.modules():
@@ -27,9 +31,9 @@ def train_converted(
             module.always_on = True  # type: ignore[assignment]
     names = {tensor: name for name, tensor in tensors_in(model.requires_grad_(False)).items()}
     tensors = {names[each]: each.requires_grad_() for each in (*sizes, *rates)}
-    course = Course(problem, problem.lessons(Trainable(tuple(tensors)), model), options, options.name)
-    all_rates = course.rates({names[each]: size for each, size in sizes.items()})
+    trainer = Trainer(context, context.cached_batches(Trainable(tuple(tensors)), model), options, options.name)
+    all_rates = trainer.rates({names[each]: size for each, size in sizes.items()})
     all_rates |= {names[each]: rate for each, rate in rates.items()}
-    course.minimise(
-        tensors, all_rates, lambda picked: course.nll(picked, tensors) + penalty(model) / course.observations
+    trainer.minimise(
+        tensors, all_rates, lambda picked: trainer.nll(picked, tensors) + penalty(model) / trainer.observations
     )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.modules import channel_axis, submodule
-from dubito.core.protocols import Posterior, Problem, Sampling
+from dubito.core.protocols import FitContext, Posterior, Sampling
 from dubito.posteriors.parts.weights import Trainable
 
 
@@ -56,7 +56,7 @@ def rewritten(model: nn.Module, name: str, change: Callable[[nn.Module, Tensor, 
         yield
 
 
-def seen_at(problem: Problem, name: str) -> tuple[Tensor, Tensor]:
+def seen_at(context: FitContext, name: str) -> tuple[Tensor, Tensor]:
     """The input and the output of that layer, on the problem's example."""
     seen = []
 
@@ -64,20 +64,20 @@ def seen_at(problem: Problem, name: str) -> tuple[Tensor, Tensor]:
         seen.append((features.clone(), output.clone()))
         return output
 
-    problem.selected(_Rewritten(name, keep))
+    context.selected(_Rewritten(name, keep))
     return seen[-1][0].clone(), seen[-1][1].clone()
 
 
-def passes_straight_out(problem: Problem, name: str) -> bool:
+def passes_straight_out(context: FitContext, name: str) -> bool:
     """Whether the model does no more than resize this layer's output, so that further channels come through too."""
 
     def widen(layer: nn.Module, features: Tensor, output: Tensor) -> Tensor:
         """Only a resize turns the added channels into the same function of the others."""
         return torch.cat([output, -3 * output - 1], channel_axis(layer))
 
-    plain, layer = problem.selected(Trainable(())), submodule(problem.model, name)
+    plain, layer = context.selected(Trainable(())), submodule(context.model, name)
     try:
-        found = problem.selected(_Rewritten(name, widen))
+        found = context.selected(_Rewritten(name, widen))
     except DubitoError:
         return False
     expected = torch.cat([plain, -3 * plain - 1], 1).float()

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from dubito.core.modules import channel_axis, submodule
 from dubito.core.protocols import Sampling
+from dubito.core.records import record
 from dubito.posteriors.parts.heads import applied, pointwise, rewritten
 from dubito.posteriors.parts.kronecker import Factors, as_tensors, has_bias
 from dubito.posteriors.parts.layers import joined
 from dubito.posteriors.parts.weights import Listed, paired_normals, standing_in
 
 
+@record("layer_gaussians")
 @dataclass(frozen=True, eq=False)
 class LayerGaussians:
     """Around the model's weights, with precision ``curvature / pixels_per_observation + prior_precision``.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.modules import layers_in, matching
-from dubito.core.protocols import Posterior, Sampling, Survey
+from dubito.core.protocols import FindSites, Posterior, Sampling
 from dubito.posteriors.parts.weights import Listed
 
 Where = str | int | Sequence[str]
@@ -25,11 +25,11 @@ def check_where(model: nn.Module, where: Where) -> None:
         matching(model, where, "'head', 'all', a number of last layers or ")
 
 
-def chosen_layers(model: nn.Module, where: Where, survey: Survey) -> dict[str, nn.Module]:
+def chosen_layers(model: nn.Module, where: Where, find_sites: FindSites) -> dict[str, nn.Module]:
     """Those that reach the output, in the order in which they first run."""
     where = 1 if where in ("auto", "head") else where
     layers = layers_in(model, "" if isinstance(where, int) or where == "all" else where)
-    names = [site.module for site in survey(_AfterLayers(tuple(layers)))]
+    names = [site.module for site in find_sites(_AfterLayers(tuple(layers)))]
     if isinstance(where, int):
         last = list(dict.fromkeys(reversed(names)))[:where]
         names = [name for name in names if name in last]

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.modules import copied
-from dubito.core.protocols import Problem, Sampling
-from dubito.posteriors.parts.course import Course, Tensors, Trained, fresh_leaves, pull_towards, sizes_of
+from dubito.core.protocols import FitContext, Sampling
 from dubito.posteriors.parts.layers import chosen_layers, parameter_names
+from dubito.posteriors.parts.trainer import Tensors, Trained, Trainer, fresh_leaves, pull_towards, sizes_of
 from dubito.posteriors.parts.weights import Trainable, WeightSets
 
 MOST_MEMBERS = 1000
@@ -37,10 +37,10 @@ class Members(Trained):
         assert self.learned
         return self.learned.active(model, sampling)
 
-    def course(self, problem: Problem) -> tuple[Course, tuple[str, ...]]:
+    def trainer(self, context: FitContext) -> tuple[Trainer, tuple[str, ...]]:
         """With the names of the tensors that train."""
-        names = parameter_names(problem.model, chosen_layers(problem.model, self.where, problem.survey))
-        return Course(problem, problem.lessons(Trainable(names)), self, self.name), names
+        names = parameter_names(context.model, chosen_layers(context.model, self.where, context.find_sites))
+        return Trainer(context, context.cached_batches(Trainable(names)), self, self.name), names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,25 +54,25 @@ class SeparateMembers(Members):
 
     fresh: bool = False
 
-    def fitted(self, problem: Problem) -> Self:
-        course, names = self.course(problem)
-        return replace(self, learned=WeightSets.of([self._member(course, names, n) for n in range(self.members)]))
+    def fitted(self, context: FitContext) -> Self:
+        trainer, names = self.trainer(context)
+        return replace(self, learned=WeightSets.of([self._member(trainer, names, n) for n in range(self.members)]))
 
-    def _member(self, course: Course, names: Sequence[str], number: int) -> Tensors:
-        model, course = course.problem.model, replace(course, title=f"member {number + 1} of {self.members}")
+    def _member(self, trainer: Trainer, names: Sequence[str], number: int) -> Tensors:
+        model, trainer = trainer.context.model, replace(trainer, title=f"member {number + 1} of {self.members}")
         sizes, tensors = sizes_of(model, names), fresh_leaves(_reset(model, names) if self.fresh else model, names)
-        counts = self.diversify(course, tensors, sizes, number)
+        counts = self.diversify(trainer, tensors, sizes, number)
         start = {name: each.detach().clone() for name, each in tensors.items()}
         stds = {name: size * (10 if self.fresh else 1) for name, size in sizes.items()}
 
         def loss(picked: list[int]) -> Tensor:
-            return course.nll(picked, tensors, counts) + pull_towards(start, stds, tensors) / course.observations
+            return trainer.nll(picked, tensors, counts) + pull_towards(start, stds, tensors) / trainer.observations
 
-        course.minimise(tensors, course.rates(sizes, 0.1 if self.fresh else 0.02), loss, seed=number)
+        trainer.minimise(tensors, trainer.rates(sizes, 0.1 if self.fresh else 0.02), loss, seed=number)
         return tensors
 
     def diversify(
-        self, course: Course, start: Tensors, sizes: dict[str, float], number: int
+        self, trainer: Trainer, start: Tensors, sizes: dict[str, float], number: int
     ) -> Sequence[Tensor] | None:
         """Set a member apart: move its ``start``, or return how often it takes each example."""
         raise NotImplementedError

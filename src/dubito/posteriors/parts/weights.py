@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError
 from dubito.core.modules import swapped, tensor_named, tensors_in
 from dubito.core.protocols import Noise, Posterior, Sampling
+from dubito.core.records import record
 from dubito.core.seeds import generator
 
 _STARTS = 2**19
@@ -87,6 +88,7 @@ def standing_in(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None
         yield
 
 
+@record("weight_sets")
 @dataclass(frozen=True, eq=False)
 class WeightSets:
     """For each tensor in ``names``, its ``values`` in all members, stacked."""

@@ -1,0 +1,206 @@
+"""One real pass, then only what the noise reaches for every other draw."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from dubito.core.errors import ModelError, first_line
+from dubito.core.maps import Maps
+from dubito.engines.agreement import agrees
+from dubito.engines.forward import Forward
+from dubito.engines.heap import keep_freed_memory
+from dubito.engines.plain import PlainEngine
+from dubito.engines.recorder import Recorder
+from dubito.engines.rewrite import optimised
+from dubito.engines.sites import is_one_layer
+from dubito.engines.tape import Diverged, Tape
+
+# Draws are played together while their largest tensor stays within this many values.
+_GROUP_VALUES = {"cpu": 4_000_000}
+_ACCELERATOR_GROUP_VALUES = 64_000_000
+# Past this many draws a group must be tiny, so that memory does not grow with the number of draws.
+_GROUP_DRAWS, _TINY_GROUP_VALUES = 16, 100_000
+_ENOUGH_TOGETHER = 5
+_DRAWS_TRIED, _MOST_CHECKS = 8, 3
+_MISMATCH = "a replayed draw did not match the model's own"
+_DIVERGES = "the noise changes a branch or a shape in the model's code"
+
+
+@dataclass
+class _Plan:
+    """Draw 0, and the tape for the rest, or the reason why there is none. ``reruns`` counts the draws that left it."""
+
+    first: Maps | None
+    tape: Tape | None
+    operations: int = 0
+    obstacle: str | None = None
+    reruns: list[int] = field(default_factory=list)
+
+
+class FastEngine:
+    """Gives what the plain loop gives, and turns to that loop for any model or draw where it could not.
+
+    Each sequence of operations is checked against the plain loop the first time that it is recorded.
+    """
+
+    def __init__(self) -> None:
+        self._faults: dict[object, str | None] = {}
+        self._checks: Counter[object] = Counter()
+        keep_freed_memory()
+        # Where vmap has no rule for a step it loops over the draws, and would print a warning each time.
+        torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
+
+    def draws(self, forward: Forward) -> Iterator[Maps]:
+        """The outputs of all draws, in order and in groups."""
+        return gathered(_as_computed(self._plan(forward), forward))
+
+    def explain(self, forward: Forward) -> str:
+        """It computes the draws, and reports what they took."""
+        plan = self._plan(forward)
+        if plan.tape is None:
+            return f"Every draw runs the whole model, because {plan.obstacle}."
+        deque(_as_computed(plan, forward), maxlen=0)
+        text, steps = f"One pass runs {plan.operations} operations.", len(plan.tape.steps)
+        if plan.reruns:
+            return (
+                f"{text} {len(plan.reruns)} of the {forward.samples - 1} further draws ran the whole model, because "
+                f"{_DIVERGES}; each of the others ran {steps} operations."
+            )
+        ending = ", and is resized inside the summary." if plan.tape.resizes else "."
+        return f"{text} Each further draw repeats only {steps}{ending}"
+
+    def _plan(self, forward: Forward) -> _Plan:
+        recorder = Recorder()
+        try:
+            first, tape = _record(forward, recorder)
+        except ModelError as error:
+            obstacle = f"it cannot be recorded ({first_line(error.__cause__ or error)})"
+            return _Plan(Maps(forward(0)[None]), None, obstacle=obstacle)
+        program = tape and hash((forward.samples > 1, *(step.op for step in tape.steps)))
+        fault = self._faults[program] if program in self._faults else self._check(program, first, tape, forward)
+        if fault == _MISMATCH:
+            first = Maps(forward(0)[None])
+        return _Plan(first, None if fault else tape, recorder.operations, recorder.obstacle or fault)
+
+    def _check(self, program: object, first: Maps, tape: Tape | None, forward: Forward) -> str | None:
+        """A blank or broken input proves nothing, so then the next is checked too."""
+        fault, is_conclusive = _fault(first, tape, replace(forward, captures=()))
+        self._checks[program] += 1
+        if is_conclusive or self._checks[program] >= _MOST_CHECKS:
+            self._faults[program] = fault
+        return fault
+
+
+def _as_computed(plan: _Plan, forward: Forward) -> Iterator[Maps]:
+    tape, first, plan.first = plan.tape, plan.first, None
+    # Through a single layer, playing draw 0 again costs less than joining it to the others.
+    start = int(tape is None or forward.samples < _ENOUGH_TOGETHER or not is_one_layer(tape))
+    if start and first:
+        yield first
+    del first
+    draws = range(start, forward.samples)
+    yield from replayed(tape, forward, draws, plan.reruns.append) if tape else PlainEngine().draws(forward, 1)
+
+
+def _record(forward: Forward, recorder: Recorder) -> tuple[Maps, Tape | None]:
+    output = forward(0, recorder)
+    with torch.inference_mode():
+        tape = recorder.tape and optimised(recorder.tape)
+    if tape and tape.resizes and tape.output in recorder.last_resized:
+        return Maps(recorder.last_resized[tape.output][None], tape.resizes), tape
+    return Maps(output[None]), tape
+
+
+def replayed(
+    tape: Tape, forward: Forward, draws: range, on_rerun: Callable[[int], None] = lambda draw: None
+) -> Iterator[Maps]:
+    def alone(draw: int) -> Maps:
+        if maps := _played(tape, forward, range(draw, draw + 1)):
+            return maps
+        on_rerun(draw)
+        return Maps(forward(draw)[None])
+
+    for group in _groups(tape, forward, draws):
+        together = [_played(tape, forward, group)] if len(group) > 1 else [None]
+        if together[0]:
+            yield together.pop()  # type: ignore[misc]  # so that it is gone before the next group is computed
+        else:
+            yield from map(alone, group)
+
+
+def gathered(groups: Iterator[Maps]) -> Iterator[Maps]:
+    """Joins small groups, since the summary's cost for each draw falls as more of them come together."""
+    held: list[Maps] = []
+    for maps in groups:
+        is_enough = len(maps.values) >= _ENOUGH_TOGETHER and maps.values.numel() > _TINY_GROUP_VALUES
+        if held and (is_enough or (held[0].resizes, held[0].values.shape[1:]) != (maps.resizes, maps.values.shape[1:])):
+            yield _joined(held)
+        held.append(maps)
+        count = sum(len(each.values) for each in held)
+        if is_enough or count >= _GROUP_DRAWS - 2 or (count + 1) * maps.values[0].numel() > _GROUP_VALUES["cpu"]:
+            del maps
+            yield _joined(held)
+    if held:
+        yield _joined(held)
+
+
+def _joined(held: list[Maps]) -> Maps:
+    """Empties ``held``."""
+    joined = Maps(torch.cat([maps.values for maps in held]), held[0].resizes) if len(held) > 1 else held[0]
+    held.clear()
+    return joined
+
+
+def _groups(tape: Tape, forward: Forward, rest: range) -> list[range]:
+    values = max(tape.largest_tensor(), 1)
+    budget = _GROUP_VALUES.get(forward.images.device.type, _ACCELERATOR_GROUP_VALUES)
+    most = max(min(budget // values, _GROUP_DRAWS), _TINY_GROUP_VALUES // values, 1)
+    if tape.writes_through_views or not tape.noises:
+        most = 1
+    size = math.ceil(len(rest) / math.ceil(len(rest) / most)) if rest else 1
+    return [rest[start : start + size] for start in range(0, len(rest), size)]
+
+
+def _play(tape: Tape, forward: Forward, draws: range) -> Maps:
+    with torch.inference_mode(), forward.precision():
+        if len(draws) == 1:
+            return Maps(tape.play(lambda slot: tape.noises[slot].sample(draws)[0])[None], tape.resizes)
+        noises = {slot: noise.sample(draws) for slot, noise in tape.noises.items()}
+        outputs = torch.vmap(lambda *values: tape.play(dict(zip(noises, values, strict=True)).__getitem__))
+        return Maps(outputs(*noises.values()), tape.resizes)
+
+
+def _played(tape: Tape, forward: Forward, draws: range) -> Maps | None:
+    """None where the tape does not hold for these draws, or they do not fit in memory together."""
+    try:
+        return _play(tape, forward, draws)
+    except (Diverged, RuntimeError):
+        return None
+
+
+def _fault(first: Maps, tape: Tape | None, forward: Forward) -> tuple[str | None, bool]:
+    """Why the tape cannot stand for the model, if so, and whether this input was able to tell.
+
+    It catches what no operation shows, such as a custom kernel or code that relies on the memory layout.
+    """
+    draw, found = 0, first
+    if tape and forward.samples > 1:
+        # As draws are really played: several together, or else one at a time.
+        groups = _groups(tape, forward, range(1, min(forward.samples, 3)))
+        groups += [range(each, each + 1) for each in range(1, min(forward.samples, _DRAWS_TRIED))]
+        played = ((group[0], maps) for group in groups if (maps := _played(tape, forward, group)))
+        if (pair := next(played, None)) is None:
+            return _DIVERGES, False
+        draw, found = pair
+    expected = forward(draw)
+    replay, other = (replace(each, values=each.values[:1]).whole()[0] for each in (found, first))
+    if not (agrees(replay, expected, forward.bfloat16) or forward.task.has_likelihood):
+        # Rounding can swap a detector's candidates that score nearly alike, so its table may agree in any order.
+        replay, other, expected = (each.sort().values for each in (replay, other, expected))
+    if not agrees(replay, expected, forward.bfloat16):
+        return _MISMATCH, True
+    error, effect = ((each - expected).nan_to_num(0, 0, 0).norm() for each in (replay, other))
+    return None, not expected.isnan().any() and (draw == 0 or bool(effect > 2 * error))

@@ -1,0 +1,85 @@
+"""A whole pass on one tape, which then stands in for the model on any input of that shape."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dubito.core.errors import DubitoError, ModelError, first_line
+from dubito.engines.forward import Forward
+from dubito.engines.hooks import FeatureCapture, FeatureHook
+from dubito.engines.layout import aten
+from dubito.engines.recorder import Recorder
+from dubito.engines.rewrite import shortened
+from dubito.engines.tape import Slot, Step, Tape, leaves
+
+# These find out their shape inside other operations, so they carry no tag that says so.
+_SHAPED_BY_VALUES = {aten.nonzero_numpy.default, aten.where.default}
+
+
+class Untraceable(DubitoError):
+    """The message is a clause that says why one pass does not stand for all."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """``tape`` reads ``images`` beside its noises, and keeps the (B, D, *) features at each of ``taps``."""
+
+    images: Slot
+    tape: Tape
+    taps: list[FeatureHook]
+
+
+def trace(forward: Forward) -> Trace:
+    """Draws are numbered as if there were no ``forward.turn``. The captures only say which taps to keep."""
+    tracer = _Tracer()
+    captures = [_TracedCapture(each, tracer) for each in forward.captures]
+    samples = forward.turn.cycle if forward.turn else forward.samples
+    try:
+        replace(forward, samples=samples, turn=None, captures=captures)(0, tracer)
+    except ModelError as error:
+        raise Untraceable(f"it cannot be recorded ({first_line(error.__cause__ or error)})") from error
+    if tracer.tape is None:
+        raise Untraceable(str(tracer.obstacle).replace("noisy ", ""))
+    if step := next(filter(_decides_by_data, tracer.tape.steps), None):
+        raise Untraceable(f"what the model does depends on the values in a tensor ({step.op})")
+    with torch.inference_mode():
+        return Trace(tracer.images, shortened(tracer.tape), tracer.taps)
+
+
+class _Tracer(Recorder):
+    """Follows the images as if they were noise."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.taps: list[FeatureHook] = []
+
+    def saw_input(self, images: Tensor) -> None:
+        self.images = self._new_slot(images)
+
+    def keep(self, tap: FeatureHook, value: Tensor) -> None:
+        if tap not in self.taps:
+            # A copy, since the model may yet write to it.
+            copy, moved = Slot(value.shape), Slot(value.movedim(tap.channel_axis, 1).shape)
+            self._steps.append(Step(aten.clone.default, [self._slot(value)], {}, [copy]))
+            self._steps.append(Step(aten.movedim.int, [copy, tap.channel_axis, 1], {}, [moved]))
+            self._kept.append(moved)
+            self.taps.append(tap)
+
+
+class _TracedCapture(FeatureCapture):
+    def __init__(self, capture: FeatureCapture, tracer: _Tracer) -> None:
+        super().__init__(list(capture.taps.values()))
+        self._tracer = tracer
+
+    def _keep(self, key: tuple[str, bool, int], value: Tensor) -> None:
+        if tap := self.taps.get(key):
+            self._tracer.keep(tap, value)
+
+
+def _decides_by_data(step: Step) -> bool:
+    if step.op is aten.index.Tensor:
+        indices = [each for each in leaves(step.args[1]) if isinstance(each, Slot)]
+        return any(each.constant is None and each.dtype == torch.bool for each in indices)
+    gives_number = any(not isinstance(result, Slot | None) for result in step.results)
+    return gives_number or step.op in _SHAPED_BY_VALUES or torch.Tag.dynamic_output_shape in step.op.tags  # type: ignore[attr-defined]

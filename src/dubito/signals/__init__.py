@@ -1,0 +1,1 @@
+"""Evidence about an error, from features or from another model."""

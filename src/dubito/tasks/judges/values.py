@@ -1,0 +1,5 @@
+from dubito.tasks.judges.base import Judge
+
+
+class ValueJudge(Judge):
+    pass

@@ -1,0 +1,1 @@
+"""For each task: how a model is trained for it."""

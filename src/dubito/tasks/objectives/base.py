@@ -1,0 +1,8 @@
+from dataclasses import dataclass
+
+from dubito.core.protocols import Task
+
+
+@dataclass(frozen=True)
+class Objective:
+    task: Task

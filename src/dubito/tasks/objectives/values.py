@@ -1,0 +1,5 @@
+from dubito.tasks.objectives.base import Objective
+
+
+class ValueObjective(Objective):
+    pass

@@ -1,0 +1,1 @@
+"""For each task: how predictions are drawn and written to files."""

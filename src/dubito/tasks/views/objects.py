@@ -1,0 +1,5 @@
+from dubito.tasks.views.base import View
+
+
+class ObjectView(View):
+    pass
