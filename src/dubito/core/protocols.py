@@ -111,6 +111,8 @@ class Task:
     label_kind: ClassVar[str]
     """Which labels of a data set it reads, by the name of the built-in task that they were made for."""
     has_likelihood: ClassVar[bool] = True
+    finds_objects: ClassVar[bool] = False
+    """Whether its results vary in number and order, so that they make no fixed graph and cannot be smoothed."""
 
     def view(self) -> "View":
         """How its predictions are drawn and written to files."""

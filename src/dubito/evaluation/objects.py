@@ -16,10 +16,10 @@ from dubito.metrics.matching import LEAST_IOU
 from dubito.metrics.objects import ObjectMetrics
 from dubito.nn.model_list import ModelList
 from dubito.predictor.predictor import Predictor
-from dubito.predictor.targets import LabelCheck, beside_truth
 from dubito.report import charts
 from dubito.report.verdict import Baseline
 from dubito.tasks.detectors import own_thresholds
+from dubito.tasks.targets import LabelCheck, beside_truth
 from dubito.video.smoothing import Smoothing
 
 

@@ -13,8 +13,8 @@ from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.stream import follows
-from dubito.predictor.targets import checked_targets
 from dubito.tasks.objects import ObjectTask
+from dubito.tasks.targets import checked_targets
 from dubito.video.motion import DisFlow, Motion, motion_frame
 from dubito.video.smoothing import Smoothing
 

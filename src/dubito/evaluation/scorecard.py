@@ -12,7 +12,7 @@ from dubito.core.prediction import ClassPrediction, RegressionPrediction
 from dubito.evaluation.predictions import Step
 from dubito.metrics import ClassMetrics, RegressionMetrics, kendall_tau, ranking_iou
 from dubito.metrics.tally import Floats, image_sums, ratio
-from dubito.predictor.targets import LabelCheck
+from dubito.tasks.targets import LabelCheck
 from dubito.video.flicker import Flicker
 
 _RANKING_PERCENTS = (10, 30, 50, 70)

@@ -24,7 +24,7 @@ from dubito.metrics.pdq import PDQ
 from dubito.metrics.regression import RegressionMetrics
 from dubito.metrics.scores import Rankings, ScoreHistogram
 from dubito.metrics.tally import Tally
-from dubito.predictor.targets import LabelCheck
+from dubito.tasks.targets import LabelCheck
 from dubito.video.flicker import Flicker
 
 _SAMPLE_VALUES = 6_000_000

@@ -17,7 +17,7 @@ from dubito.core.protocols import Noise, Posterior
 from dubito.core.seeds import generator
 from dubito.engines.cached_forward import CachedForward
 from dubito.engines.forward import Forward
-from dubito.predictor.targets import LabelCheck, targets_at_working_size
+from dubito.tasks.targets import LabelCheck, targets_at_working_size
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor

@@ -12,8 +12,8 @@ from dubito.core.batches import Batch
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.engines.hooks import FeatureCapture, FeatureHook
 from dubito.predictor.request import Request
-from dubito.predictor.targets import LabelCheck, targets_at_working_size
 from dubito.predictor.tiling import TiledBatches
+from dubito.tasks.targets import LabelCheck, targets_at_working_size
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor

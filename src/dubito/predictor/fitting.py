@@ -27,9 +27,9 @@ from dubito.predictor.features import feature_stream
 from dubito.predictor.fit_context import QUICK_VALUES, PredictorFitContext, Report
 from dubito.predictor.request import Request
 from dubito.predictor.samples import sampled_draws
-from dubito.predictor.targets import LabelCheck, beside_truth, targets_at_working_size
 from dubito.predictor.tiling import TiledBatches
 from dubito.tasks.objects import ObjectTask
+from dubito.tasks.targets import LabelCheck, beside_truth, targets_at_working_size
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor

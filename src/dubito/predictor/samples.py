@@ -14,7 +14,7 @@ from dubito.core.prediction import Prediction
 from dubito.core.reservoir import Reservoir
 from dubito.core.seeds import generator
 from dubito.predictor.request import Request
-from dubito.predictor.targets import targets_at_working_size
+from dubito.tasks.targets import targets_at_working_size
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor

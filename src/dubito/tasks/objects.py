@@ -56,6 +56,7 @@ class ObjectTask(Task):
 
     has_masks: ClassVar[bool]
     has_likelihood: ClassVar[bool] = False
+    finds_objects: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.outputs not in _OUTPUTS[: 2 + self.has_masks]:

@@ -13,7 +13,7 @@ from dubito.core.labels import known
 from dubito.core.prediction import ClassPrediction
 from dubito.core.seeds import generator
 from dubito.predictor.predictor import Predictor
-from dubito.predictor.targets import checked_targets
+from dubito.tasks.targets import checked_targets
 
 
 def entropy_threshold(predictor: Predictor, val: Iterable[Any], accuracy: float = 0.95) -> float:

@@ -17,8 +17,8 @@ from dubito.core.labels import known
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.processes import Processes
 from dubito.core.protocols import Task
-from dubito.predictor.targets import LabelCheck, checked_targets
 from dubito.tasks.classes import USUAL_VOID
+from dubito.tasks.targets import LabelCheck, checked_targets
 from dubito.training.items import Name, origin_of
 from dubito.training.samples import PlainBatches, Sample, Samples, readers
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dubito.data.class_names import MOST_NAMES, names_option
 from dubito.data.files import natural_key
-from dubito.predictor.votes import MISSED
+from dubito.tasks.votes import MISSED
 
 Votes = Mapping[tuple[int, int], Sequence[float]]
 Renumbering = dict[int, int]

@@ -11,8 +11,8 @@ from dubito.core.maps import nearest
 from dubito.core.objects import ObjectPrediction, Objects
 from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.core.protocols import Task
-from dubito.predictor.renumbering import described, likely_renumbering, remedy
-from dubito.predictor.votes import Vote, class_votes, object_votes
+from dubito.tasks.renumbering import described, likely_renumbering, remedy
+from dubito.tasks.votes import Vote, class_votes, object_votes
 
 _ZERO, _ONE, _WHITE = 1, 2, 4
 
