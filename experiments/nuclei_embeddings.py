@@ -10,8 +10,8 @@ import dubito
 from dubito.data.loader import SplitLoader
 from dubito.models import EmbeddingFPN
 from dubito.objects import instance_map, likely_mistakes, mask_entropy
+from dubito.tasks import Instances
 from dubito.training.choices import DEFAULT_ENCODER
-from dubito.training.plans import object_settings
 from experiments.common import OBJECT_COLUMNS, Table, as_measured, split_of
 
 SIDE = 16
@@ -36,7 +36,8 @@ def corrected(found: torch.Tensor, truth: torch.Tensor, priorities: torch.Tensor
 if __name__ == "__main__":
     torch.manual_seed(0)
     train = split_of("nuclei", "train")
-    model = EmbeddingFPN(DEFAULT_ENCODER, pretrained=True, **object_settings(train, "instances", (256, 256)))
+    settings, _ = Instances().objective().model_for(train, 1, (256, 256), aleatoric=False)
+    model = EmbeddingFPN(DEFAULT_ENCODER, pretrained=True, **settings)
     p = dubito.train(model, train, "instances", steps=700, crop=(128, 128), calibrate=False, samples=8)
     test, table = list(SplitLoader(split_of("nuclei", "test"), p.prepare)), Table("Nuclei test, masks", OBJECT_COLUMNS)
     table.add("Plain", dubito.evaluate(as_measured(p.plain()), test))

@@ -5,16 +5,16 @@ import torch
 import dubito
 from dubito.data.loader import SplitLoader
 from dubito.models import GaussianYOLO
+from dubito.tasks import Detection
 from dubito.training.choices import DEFAULT_ENCODER
-from dubito.training.plans import object_settings
 from experiments.common import OBJECT_COLUMNS, Table, as_measured, split_of
 
 if __name__ == "__main__":
     train, table = split_of("nuclei", "train"), Table("Nuclei test, boxes", OBJECT_COLUMNS)
-    settings = object_settings(train, "detection", (256, 256))
     for name, gaussian in (("Without sigma", False), ("Gaussian", True)):
+        settings, _ = Detection().objective().model_for(train, 1, (256, 256), aleatoric=gaussian)
         torch.manual_seed(0)
-        model = GaussianYOLO(DEFAULT_ENCODER, 1, gaussian=gaussian, pretrained=True, **settings)
+        model = GaussianYOLO(DEFAULT_ENCODER, pretrained=True, **settings)
         p = dubito.train(model, train, "detection", steps=600, crop=(128, 128), calibrate=False, samples=10)
         test = list(SplitLoader(split_of("nuclei", "test"), p.prepare))
         table.add(name, dubito.evaluate(as_measured(p.plain()), test))

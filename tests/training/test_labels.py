@@ -15,6 +15,7 @@ from training.shapes import net, square, squares
 import dubito
 from dubito.data.layouts import Example, open_split
 from dubito.data.preprocess import Preprocess
+from dubito.tasks import Regression, Segmentation
 from dubito.training.recipe import recipe_for
 from dubito.training.samples import Samples
 
@@ -44,15 +45,16 @@ def test_masks_with_255_for_the_object_are_refused_before_any_step(whites, place
 )
 def test_masks_of_any_type_and_layout_are_classes(form):
     def batch(data):
-        samples = Samples(data, Preprocess(), recipe_for("segmentation"), [""], "segmentation")
+        objective = Segmentation().objective()
+        samples = Samples(data, Preprocess(), recipe_for(objective), [""], objective)
         return next(samples.batches(range(1), 0, 1))[1][""]
 
     assert batch([replace(each, target=form(each.target)) for each in squares(4)]).equal(batch(squares(4)))
 
 
 def regression_targets(target, **options):
-    recipe = recipe_for("regression", **options)
-    samples = Samples([Example(square(0)[0], target, "")], Preprocess(), recipe, [""], "regression")
+    recipe = recipe_for(Regression().objective(), **options)
+    samples = Samples([Example(square(0)[0], target, "")], Preprocess(), recipe, [""], Regression().objective())
     return next(samples.batches(range(1), 0, 1))[1][""]
 
 

@@ -16,6 +16,7 @@ from training.shapes import net, square, squares, without_noise
 import dubito
 from dubito.core.errors import DivergedError
 from dubito.data.layouts import Example
+from dubito.tasks import Segmentation
 from dubito.training import progress
 from dubito.training.augment import augment
 from dubito.training.recipe import recipe_for
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("quick_fits")
 def test_augmented_targets_stay_on_their_images_and_depth_follows_the_zoom(seed):
     image, mask = square(0, 64)
     targets = {"labels": mask.astype(np.int32), "depth": np.where(mask, 2, np.nan).astype(np.float32)}
-    recipe = recipe_for("segmentation", crop=(48, 56), zoom=(1.5, 1.5) if seed % 2 else (0.75, 1.5))
+    recipe = recipe_for(Segmentation().objective(), crop=(48, 56), zoom=(1.5, 1.5) if seed % 2 else (0.75, 1.5))
     view, moved = augment(image.astype(np.float32) / 255, targets, recipe, np.random.default_rng(seed))
     assert ((view[..., 0] > view[..., 2]) == moved["labels"])[moved["labels"] >= 0].mean() > 0.98
     assert np.array_equal(np.isfinite(moved["depth"]), moved["labels"] == 1)

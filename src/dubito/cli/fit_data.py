@@ -52,7 +52,7 @@ def choose_data(
     depth_scale: float | None,
 ) -> FitData:
     """``held_out`` is the user's word, which outranks the names of splits, but not what else the user says."""
-    usual_train, usual_val = usual_splits(data, predictor.task.name)
+    usual_train, usual_val = usual_splits(data, predictor.task.label_kind)
     # A split that is said to be held out is not the one that the model learned from, whatever it is called.
     train_name = split or (None if held_out and val_split == usual_train else usual_train)
     val_name = val_split or usual_val
@@ -83,7 +83,7 @@ def choose_data(
 
 def _doubt_by_name(predictor: Predictor, data: Path, name: str | None, is_named: bool) -> str:
     """``is_named``: the user has set these images apart from the training images."""
-    name = name or next(filter(None, split_names(data, predictor.task.name)), None) or data.resolve().name
+    name = name or next(filter(None, split_names(data, predictor.task.label_kind)), None) or data.resolve().name
     if _TRAINING.search(name):
         return f"There is only {name!r} to calibrate on, which is a name for training images"
     if is_named or _HELD_OUT.fullmatch(name):

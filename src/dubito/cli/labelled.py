@@ -35,7 +35,7 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
         open_split,
         data,
         split,
-        task=predictor.task.name,
+        task=predictor.task.label_kind,
         ignore_index=ignore_index,
         depth_scale=depth_scale,
         pixel_range=predictor.preprocess.pixel_range,
@@ -73,11 +73,11 @@ def _check_ignore_index(split: "Split", model: "ModelClasses", ignore_index: int
         )
 
 
-def usual_splits(data: Path, task: str | None) -> tuple[str | None, str | None]:
+def usual_splits(data: Path, label_kind: str | None) -> tuple[str | None, str | None]:
     """The names of the splits to learn from and to judge on, where the data has such."""
     from dubito.data.layouts import split_names
 
-    names = [name for name in split_names(data, task) if name]
+    names = [name for name in split_names(data, label_kind) if name]
     train, val = (next((name for name in names if name.lower() in usual), None) for usual in (_TRAIN_NAMES, _VAL_NAMES))
     return train, val
 

@@ -1,5 +1,7 @@
 """``dubito train``."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from dubito.training.loop import Step
 
 _TASKS = ("classification", "segmentation", "depth", "regression", "multitask", "detection", "instances", "vae")
+_OTHER_NAMES: dict[str | None, str] = {"depth": "regression"}
 _FEWEST_TO_HOLD_BACK = 20
 
 
@@ -88,40 +91,40 @@ def train(
     from torch import nn
 
     from dubito.core.processes import is_first_process, own_device
-    from dubito.data.layouts import Split
     from dubito.predictor.loading import load
     from dubito.predictor.wrap import on_device
     from dubito.training import choices, unlabelled
+    from dubito.training.objectives import objective_named
     from dubito.training.plans import labelled_plan
     from dubito.training.progress import PLOTS
     from dubito.training.recipe import recipe_for
     from dubito.training.train import train as run
 
     finish_starting()
-    if task not in (None, *_TASKS):
-        raise DubitoError(f"There is no task {task!r}; use {', '.join(_TASKS)}.")
-    task, working = "regression" if task == "depth" else task, _image_size(size) if size else None
+    task, working = _OTHER_NAMES.get(task, task), _image_size(size) if size else None
+    objective = objective_named(task or "segmentation")  # until the data has said which task it is for
     black_and_white = parse_numbers(pixel_range) if pixel_range else None
     given: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
     given |= {"balance": balance, "overlap": overlap, "augment": augment, "flip": flip, "frozen": freeze}
     given |= {"crop": crop and _image_size(crop), "precision": precision}
     given = {name: value for name, value in given.items() if value is not None}
     # All that can be refused without the data is refused before that is read.
-    recipe_for("segmentation", preset, **given)
+    recipe_for(objective, preset, **given)
     on_device(nn.Identity(), own_device(best_device(device)))
     if is_first_process():
         _check_place(out, overwrite, start_from)
     source, is_held_back = load(start_from) if start_from else None, False
-    if task == "vae":
+    if objective.label_kind is None:
         plan = unlabelled.vae_plan(unlabelled.open_unlabelled(data, split, black_and_white, out / PLOTS), working)
     else:
-        examples, val, is_held_back = _opened(data, task, split, val_split, ignore_index, depth_scale, black_and_white)
-        plan = labelled_plan(task or examples.task, examples, val, working, aleatoric, rendered)
-    name = choices.usual_architecture(plan.task, plan.size, architecture, encoder is not None)
+        kind = objective.label_kind if task else None
+        examples, val, is_held_back = _opened(data, kind, split, val_split, ignore_index, depth_scale, black_and_white)
+        objective = objective_named(task or examples.task)
+        plan = labelled_plan(objective, examples, val, working, aleatoric, rendered)
+    name = choices.chosen_architecture(objective, plan.size, architecture, encoder is not None)
     settings = plan.settings | {"encoder": encoder, "width": width, "detail": detail, "dropout": dropout}
-    model = choices.create(name, plan.outputs, pretrained and not start_from, seed, **settings)
-    if plan.task == "regression" and isinstance(plan.data, Split):
-        choices.start_at_typical_values(model, plan.data)
+    model = choices.create(name, pretrained and not start_from, seed, **settings)
+    objective.initialise(model, plan.data)
     if source:
         choices.start_from(model, source.model)
         # Its training images can be told from others only if it has a record of them, as this run will see them.
@@ -139,7 +142,7 @@ def train(
         predictor = run(
             model,
             plan.data,
-            plan.task,
+            objective.name,
             out=out,
             preset=preset,
             half=half,
@@ -174,7 +177,7 @@ def _image_size(text: str) -> tuple[int, int]:
 
 def _opened(
     data: Path,
-    task: str | None,
+    kind: str | None,
     split: str | None,
     val_split: str | None,
     ignore: int | None,
@@ -186,20 +189,12 @@ def _opened(
     from dubito.data.joined import JoinedSplit, open_joined
     from dubito.data.layouts import open_split
 
-    def opened(name: str | None) -> "Split | JoinedSplit":
-        options: dict[str, Any] = {
-            "default": "train",
-            "ignore_index": ignore,
-            "depth_scale": scale,
-            "pixel_range": pixel_range,
-        }
-        return (
-            open_joined(data, name, **options) if task == "multitask" else open_split(data, name, task=task, **options)
-        )
-
-    usual_train, usual_val = usual_splits(
-        data, None if task == "multitask" else task or (scale and "regression") or None
+    is_joined = kind == JoinedSplit.task
+    options: dict[str, Any] = {"ignore_index": ignore, "depth_scale": scale, "pixel_range": pixel_range}
+    opened: Callable[..., Split | JoinedSplit] = partial(
+        open_joined if is_joined else partial(open_split, task=kind), data, default="train", **options
     )
+    usual_train, usual_val = usual_splits(data, None if is_joined else kind or ("regression" if scale else None))
     split, val_split = split or usual_train, val_split or usual_val
     whole = opened(split)
     if val_split not in (None, "none", split):

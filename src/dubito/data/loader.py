@@ -70,6 +70,11 @@ def evenly_spaced(split: Split, most: int) -> Split:
     return split.subset(picks.tolist())
 
 
+def as_objects(target: Objects | np.ndarray) -> Objects:
+    """A map of instance ids stands for objects of one class."""
+    return target if isinstance(target, Objects) else Objects.from_ids(torch.as_tensor(target))
+
+
 def _shapes(images: Tensor, example: Example) -> tuple[object, object]:
     return images.shape, None if isinstance(example.target, Objects) else np.shape(example.target)
 

@@ -20,7 +20,7 @@ from dubito.core.protocols import Task
 from dubito.core.summary import ClassSummary
 from dubito.nn.losses import bounded, class_nll, noisy_logit_nll
 from dubito.tasks.judges.classes import ClassJudge
-from dubito.tasks.objectives.classes import ClassObjective
+from dubito.tasks.objectives.classes import ClassObjective, SegmentationObjective
 from dubito.tasks.outputs import pick_tensor, refuse_query_masks
 from dubito.tasks.views.classes import ClassView
 
@@ -185,6 +185,9 @@ class Classification(ClassTask):
 class Segmentation(ClassTask):
     name: ClassVar[str] = "segmentation"
     label_kind: ClassVar[str] = "segmentation"
+
+    def objective(self) -> SegmentationObjective:
+        return SegmentationObjective(self)
 
     def select(self, output: object, images: Tensor) -> Tensor:
         if images.ndim not in (4, 5):

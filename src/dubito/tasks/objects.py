@@ -19,7 +19,7 @@ from dubito.nn.model_list import ModelList
 from dubito.tasks.clustering import CLASSES, clustered
 from dubito.tasks.detectors import exclusive, stacked, torchvision_candidates
 from dubito.tasks.judges.objects import ObjectJudge
-from dubito.tasks.objectives.objects import ObjectObjective
+from dubito.tasks.objectives.objects import InstanceObjective, ObjectObjective
 from dubito.tasks.outputs import named_tensors, pick_tensor
 from dubito.tasks.views.objects import ObjectView
 
@@ -201,3 +201,6 @@ class Instances(ObjectTask):
     name: ClassVar[str] = "instances"
     label_kind: ClassVar[str] = "instances"
     has_masks: ClassVar[bool] = True
+
+    def objective(self) -> InstanceObjective:
+        return InstanceObjective(self)

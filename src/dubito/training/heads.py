@@ -15,31 +15,19 @@ from dubito.data.loader import checked_for
 from dubito.evaluation.evaluate import evaluate
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.wrap import wrap
+from dubito.tasks.objectives.base import Objective
 from dubito.training.items import Items
 from dubito.training.samples import PlainBatches
-from dubito.training.targets import OBJECT_HEADS
 
 _COMPARED, _TOO_WIDE_A_GAP = 64, 0.3
 
 
-def heads_of(model: nn.Module, task: str, options: Mapping[str, Any]) -> dict[str, Predictor]:
-    if task in (*OBJECT_HEADS, "vae") and not hasattr(model, "loss"):
+def heads_of(model: nn.Module, objective: Objective, options: dict[str, Any]) -> dict[str, Predictor]:
+    if objective.uses_models_loss and not hasattr(model, "loss"):
         raise DubitoError(
-            f"A model for {task} brings its own loss, as GaussianYOLO does; train any other in your own loop."
+            f"A model for {objective.name} brings its own loss, as GaussianYOLO does; train any other in your own loop."
         )
-    if task == "vae":
-        return {"images": wrap(model, "regression", **options)}
-    if task != "multitask":
-        return {OBJECT_HEADS.get(task, ""): wrap(model, task, **options)}
-    if "heads" not in getattr(model, "config", {}):
-        raise DubitoError("A multi-task model lists the keys of its output in config['heads']; see MultiTaskFPN.")
-    of_values = {name: value for name, value in options.items() if name not in ("class_names", "palette")}
-    return {
-        head: wrap(model, "segmentation", output_key=head, **options)
-        if head == "logits"
-        else wrap(model, "regression", output_key=head, noise="laplace", **of_values)
-        for head in model.config["heads"]  # type: ignore[index]
-    }
+    return {head: wrap(model, **arguments) for head, arguments in objective.heads(model, options).items()}
 
 
 def names_in(data: Items | None) -> tuple[str, ...] | None:
@@ -62,20 +50,17 @@ def judged(heads: Mapping[str, Predictor], val: PlainBatches, train: PlainBatche
         batches = replace(val, head=head)
         if len(heads) > 1 and not any(known(batch.labels()).any() for batch in batches):
             continue
-        result = _evaluated(predictor.plain(), batches, replace(train, head=head))
-        key = next(
-            name
-            for name in ("map", "rmse", "miou" if predictor.task.name == "segmentation" else "accuracy")
-            if name in result
+        result, objective = (
+            _evaluated(predictor.plain(), batches, replace(train, head=head)),
+            predictor.task.objective(),
         )
-        shown = (key,) if key in ("rmse", "map") else (key, "nll")
-        metrics |= {f"{head}_{name}".lstrip("_"): result[name] for name in shown}
-        errors.append(result[key] if key == "rmse" else 1 - result[key])
+        metrics |= {f"{head}_{name}".lstrip("_"): result[name] for name in objective.metrics}
+        errors.append(objective.error(result))
     return metrics, math.prod(errors)
 
 
 def _evaluated(plain: Predictor, val: PlainBatches, train: PlainBatches) -> dict[str, Any]:
-    """A young model can have its classes swapped by chance. Val is at fault only if it has learned the rest."""
+    """Early in training, classes can be swapped by chance. Val is blamed only once the model fits the training data."""
     try:
         return evaluate(plain, replace(val, defines_classes=False))
     except DubitoError as refusal:

@@ -32,10 +32,11 @@ class Pair:
     clip: Hashable = None
 
 
-def as_pair(item: Any, index: int, task: str) -> Pair:
+def as_pair(item: Any, index: int, label_kind: str | None) -> Pair:
+    """Without a ``label_kind``, no target is needed."""
     if isinstance(item, Mapping) or (hasattr(item, "_asdict") and len(item) > 2):
-        return _from_mapping(item if isinstance(item, Mapping) else item._asdict(), index, task)
-    if isinstance(item, Tensor) and task == "vae":
+        return _from_mapping(item if isinstance(item, Mapping) else item._asdict(), index, label_kind)
+    if isinstance(item, Tensor) and label_kind is None:
         return Pair(item, 0)
     if not (isinstance(item, (tuple, list)) and len(item) > 1 and isinstance(item[0], Tensor)):
         found = f"starts with a {type(item[0]).__name__}" if isinstance(item, (tuple, list)) and item else "is no pair"
@@ -57,15 +58,16 @@ class Name(str):
     """Text beside an example: its name, or its clip's if other examples have it too."""
 
 
-def _from_mapping(item: Mapping[str, Any], index: int, task: str) -> Pair:
+def _from_mapping(item: Mapping[str, Any], index: int, label_kind: str | None) -> Pair:
     try:
         collated = default_collate([{key: value for key, value in item.items() if value is not None}])
     except TypeError as error:
         raise DubitoError(
             f"Example {index} makes no batch ({first_line(error)[:80]}); give (image, target)."
         ) from error
-    batch = next(batches_of([collated])).for_task(task)
-    return Pair(batch.images[0], 0 if task == "vae" else batch.labels()[0], batch.clips[0] if batch.clips else None)
+    batch = next(batches_of([collated]))
+    target = batch.for_task(label_kind).labels()[0] if label_kind else 0
+    return Pair(batch.images[0], target, batch.clips[0] if batch.clips else None)
 
 
 def origin_of(items: Items, index: int) -> tuple[int, int]:

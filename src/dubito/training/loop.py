@@ -12,7 +12,7 @@ from dubito.core.errors import DivergedError, DubitoError
 from dubito.core.memory import naming_lack_of_memory
 from dubito.core.modules import matching
 from dubito.core.seeds import seeded
-from dubito.training.objective import Objective
+from dubito.training.loss import TrainingLoss
 from dubito.training.recipe import Recipe
 from dubito.training.samples import Samples
 
@@ -40,30 +40,30 @@ class Step:
 
 
 class Loop:
-    """It trains the objective's model in place."""
+    """It trains the model of ``loss`` in place."""
 
-    def __init__(self, objective: Objective, samples: Samples) -> None:
-        self.objective, self.samples, self.recipe = objective, samples, samples.recipe
-        self.device = next(objective.model.parameters()).device
-        objective.to(self.device)
-        self.frozen = list(matching(objective.model, self.recipe.frozen).values())
-        self.per_epoch = samples.steps_an_epoch(objective.processes.count)
+    def __init__(self, loss: TrainingLoss, samples: Samples) -> None:
+        self.loss, self.model, self.samples, self.recipe = loss, loss.model, samples, samples.recipe
+        self.device = next(loss.model.parameters()).device
+        loss.to(self.device)
+        self.frozen = list(matching(loss.model, self.recipe.frozen).values())
+        self.per_epoch = samples.steps_an_epoch(loss.processes.count)
         self.total = self.recipe.steps or self.recipe.epochs * self.per_epoch
         self.done, self.summed_loss = 0, 0.0
-        self.optimizer = _optimizer(objective, self.frozen, self.recipe)
+        self.optimizer = _optimizer(loss, self.frozen, self.recipe)
         self.rates = [group["lr"] for group in self.optimizer.param_groups]
         # In 16 bits a probability soon rounds to 1, and a mistake then has no gradient.
-        is_mixed = not (objective.reads_probs and self.recipe.precision == "auto")
+        is_mixed = not (loss.reads_probs and self.recipe.precision == "auto")
         self.low_type = mixed_type(self.recipe.precision, self.device) if is_mixed else None
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.low_type == torch.float16)
 
     def steps(self) -> Iterator[Step]:
         """Yields after each. An error leaves the weights of the step before."""
-        processes, fixed = self.objective.processes, [p for m in self.frozen for p in m.parameters() if p.requires_grad]
+        processes, fixed = self.loss.processes, [p for m in self.frozen for p in m.parameters() if p.requires_grad]
         try:
             for parameter in fixed:
                 parameter.requires_grad_(False)
-            module: nn.Module = self.objective
+            module: nn.Module = self.loss
             if processes.count > 1:
                 module = nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
             start, waited = (asked := time.perf_counter()), 0.0
@@ -80,7 +80,7 @@ class Loop:
         finally:
             for parameter in fixed:
                 parameter.requires_grad_()
-            self.objective.eval().zero_grad()
+            self.loss.eval().zero_grad()
 
     def _step(self, module: nn.Module, images: Tensor, targets: dict[str, Tensor]) -> float:
         module.train()
@@ -89,7 +89,7 @@ class Loop:
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * self.recipe.rate_at(self.done, self.total)
         with (
-            seeded(self.recipe.seed, self.done, self.objective.processes.rank),
+            seeded(self.recipe.seed, self.done, self.loss.processes.rank),
             torch.enable_grad(),
         ):
             with torch.autocast(self.device.type, self.low_type, enabled=self.low_type is not None):
@@ -111,14 +111,14 @@ class Loop:
         tensors = {
             f"optimizer.{index}.{name}": value for index, each in moments.items() for name, value in each.items()
         }
-        tensors |= {f"objective.{name}": value for name, value in self.objective.state_dict().items()}
+        tensors |= {f"objective.{name}": value for name, value in self.loss.state_dict().items()}
         return {"done": self.done, "summed_loss": self.summed_loss, "scaler": self.scaler.state_dict()}, tensors
 
     def restore(self, values: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.done, self.summed_loss = values["done"], values["summed_loss"]
         if values["scaler"]:
             self.scaler.load_state_dict(values["scaler"])
-        self.objective.load_state_dict(under("objective.", tensors))
+        self.loss.load_state_dict(under("objective.", tensors))
         parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
         moments = {index: under(f"optimizer.{index}.", tensors) for index in range(len(parameters))}
         for parameter, each in zip(parameters, moments.values(), strict=True):
@@ -141,10 +141,10 @@ def mixed_type(precision: str, device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else None
 
 
-def _optimizer(objective: Objective, frozen: list[nn.Module], recipe: Recipe) -> torch.optim.Optimizer:
+def _optimizer(loss: TrainingLoss, frozen: list[nn.Module], recipe: Recipe) -> torch.optim.Optimizer:
     fixed = {parameter for module in frozen for parameter in module.parameters()}
     groups: dict[tuple[float, float], list[Tensor]] = {}
-    for name, parameter in objective.named_parameters():
+    for name, parameter in loss.named_parameters():
         if parameter.requires_grad and parameter not in fixed:
             is_slow = name.startswith("model.encoder.") and recipe.optimizer == "adamw"
             factor = _ENCODER_SHARE if is_slow else 1 if name.startswith("model.") else _TASK_WEIGHT_FACTOR

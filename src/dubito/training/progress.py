@@ -114,7 +114,7 @@ class Progress:
             is_best = error is None or error <= self.least_error or not self.best
             if is_best:
                 self.least_error = math.inf if error is None or math.isnan(error) else error
-                weights = self.loop.objective.model.state_dict()
+                weights = self.loop.model.state_dict()
                 self.best = {name: each.to("cpu", copy=True) for name, each in weights.items()}
             # The state comes first: a folder with a predictor and no state is a finished run.
             self._write_state()

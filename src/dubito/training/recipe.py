@@ -7,17 +7,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from dubito.core.errors import DubitoError
+from dubito.tasks.objectives.base import Objective
 
-_TASK_DEFAULTS: dict[str, dict[str, Any]] = {
-    # A mirrored digit or word is another class, or none.
-    "classification": {"batch_size": 32, "zoom": (0.85, 1.2), "flip": False},
-    "segmentation": {"crop": (256, 288), "zoom": (0.75, 1.55), "focus": 0.5, "overlap": 1.0, "settle": 0.1},
-    "depth": {"zoom": (1.0, 1.3)},
-    "detection": {"crop": (384, 384), "zoom": (0.7, 1.4)},
-    "instances": {"crop": (192, 192), "zoom": (0.7, 1.4)},
-    "vae": {"batch_size": 64, "learning_rate": 2e-3, "weight_decay": 0.0, "augment": False},
-    "multitask": {"zoom": (0.9, 1.3)},
-}
 _PUBLISHED = {"optimizer": "sgd", "batch_size": 4, "weight_decay": 5e-4, "balance": True, "augment": False}
 PRESETS: dict[str, dict[str, Any]] = {
     "segnet": _PUBLISHED | {"learning_rate": 1e-3, "steps": 60_000},
@@ -55,7 +46,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """See ``recipe_for`` for the defaults of each task.
+    """Each task's ``Objective`` changes some of these defaults.
 
     Attributes:
         steps: In place of ``epochs``.
@@ -112,17 +103,10 @@ class Recipe:
         return replace(self, crop=None, focus=0.0, zoom=(self.zoom[0] ** 0.3, self.zoom[1] ** 0.3))
 
 
-def recipe_for(task: str, preset: str | None = None, **changes: Any) -> Recipe:
-    """The defaults of ``task``, or a published ``preset``, with these fields changed."""
+def recipe_for(objective: Objective, preset: str | None = None, **changes: Any) -> Recipe:
+    """The defaults of ``objective``, or a published ``preset``, with these fields changed."""
     if preset is not None and preset not in PRESETS:
         raise DubitoError(f"There is no preset {preset!r}; use {' or '.join(map(repr, PRESETS))}.")
-    if task not in (tasks := sorted({*_TASK_DEFAULTS, "regression"} - {"depth"})):
-        raise DubitoError(f"There is no task {task!r} to train for; use one of {', '.join(tasks)}.")
-    if task == "regression" and not changes.get("depth"):
-        # Nothing says what a mirror, a zoom or another light does to such values, so none is used unasked.
-        base: dict[str, Any] = {"augment": any(changes.get(name) for name in ("zoom", "flip", "crop")), "flip": False}
-        base |= PRESETS.get(preset or "", {})
-    else:
-        base = PRESETS[preset] if preset else _TASK_DEFAULTS["depth" if task == "regression" else task]
-    base = {name: value for name, value in base.items() if name != "steps" or "epochs" not in changes}
-    return Recipe(**base | changes)
+    base = objective.defaults(PRESETS.get(preset or "", {}), changes)
+    kept = {name: value for name, value in base.items() if name != "steps" or "epochs" not in changes}
+    return Recipe(**kept | changes)

@@ -22,12 +22,14 @@ from dubito.core.labels import IGNORE
 from dubito.core.seeds import generator, seeded
 from dubito.data.joined import JoinedSplit
 from dubito.data.layouts import Example, Split
+from dubito.data.loader import as_objects
 from dubito.data.preprocess import Preprocess
 from dubito.engines.margins import Margins
+from dubito.tasks.objectives.base import Objective
 from dubito.training.augment import augment
 from dubito.training.items import Items, Pair, as_pair
 from dubito.training.recipe import Recipe
-from dubito.training.targets import OBJECT_HEADS, Targets, as_objects, named, resized_targets, target_of
+from dubito.training.targets import Targets, named, resized_targets, target_of
 
 TrainingBatch = tuple[Tensor, dict[str, Tensor]]
 
@@ -46,13 +48,21 @@ class Sample:
 
 
 class Samples:
-    """``heads`` names the targets to make: a multi-task model's outputs, one of ``OBJECT_HEADS``, or else ``""``."""
+    """``heads`` names the targets to make: a multi-task model's outputs, or else ``objective.head``."""
 
-    def __init__(self, items: Items, preprocess: Preprocess, recipe: Recipe, heads: Iterable[str], task: str) -> None:
-        self.items, self.preprocess, self.recipe, self.heads, self.task = items, preprocess, recipe, list(heads), task
+    def __init__(
+        self, items: Items, preprocess: Preprocess, recipe: Recipe, heads: Iterable[str], objective: Objective
+    ) -> None:
+        self.items, self.preprocess, self.recipe, self.heads, self.objective = (
+            items,
+            preprocess,
+            recipe,
+            list(heads),
+            objective,
+        )
         self.may_be_random = not isinstance(items, (list, tuple, TensorDataset, Split, JoinedSplit))
         self.margins: Margins | None = None
-        self._kind = "labels" if task != "regression" else "depth" if recipe.depth else "values"
+        self._kind = "depth" if recipe.depth and objective.target == "values" else objective.target
         self._cache: dict[int, Example] = {}
         self._cached_bytes = 0
 
@@ -78,7 +88,7 @@ class Samples:
 
     def of(self, items: Items) -> "Samples":
         """Other items, read alike."""
-        other = Samples(items, self.preprocess, self.recipe, self.heads, self.task)
+        other = Samples(items, self.preprocess, self.recipe, self.heads, self.objective)
         other.margins = self.margins
         return other
 
@@ -93,7 +103,7 @@ class Samples:
             with seeded(*key) if self.may_be_random else nullcontext():
                 item = self.items[index]
             if not (isinstance(item, Example) or callable(item)):
-                return self._as_it_is(as_pair(item, index, self.task))
+                return self._as_it_is(as_pair(item, index, self.objective.label_kind))
             example = self._at_working_size(item(rng) if callable(item) else item)
             if isinstance(item, Example) and self._cached_bytes < _CACHED_BYTES:
                 self._cache[index] = example
@@ -107,22 +117,21 @@ class Samples:
 
     def _as_it_is(self, pair: Pair) -> Sample:
         image = pair.image.detach().as_subclass(Tensor).float()
-        targets = self._for_heads(image, self._named(pair.target))
+        targets = self._for_heads(image, named(pair.target, self.heads, self._kind))
         if self.margins:
             targets = {head: _over_input(each, image, self.margins) for head, each in targets.items()}
         return Sample(image, targets, pair.clip, None)
 
-    def _named(self, target: object) -> Targets:
-        return {} if self.heads == ["images"] else named(target, self.heads, self._kind)
-
     def _at_working_size(self, example: Example) -> Example:
         image = self.preprocess.scaled(example.image)[0].permute(1, 2, 0).contiguous().numpy()
-        targets = resized_targets(self._named(example.target), example.image.shape[:2], image.shape[:2])
+        targets = resized_targets(
+            named(example.target, self.heads, self._kind), example.image.shape[:2], image.shape[:2]
+        )
         image = (image * 255).round().astype(np.uint8) if example.image.dtype == np.uint8 else image
         return replace(example, image=image, target=targets)
 
     def _for_heads(self, image: Tensor, targets: Targets) -> dict[str, Tensor]:
-        if self.heads == ["images"]:
+        if self._kind == "images":
             return {"images": image}
         tensors = {head: torch.from_numpy(np.array(target_of(head, targets))) for head in self.heads}
         return {head: each if each.is_floating_point() else each.long() for head, each in tensors.items()}
@@ -168,7 +177,7 @@ class PlainBatches:
             images, targets = _stacked([self.samples.plain_sample(index) for index in indices])
             sources, clips = [f"Example {index}" for index in indices], [self.clips[index] for index in indices]
             batch = Batch(images.contiguous(), targets[self.head], sources, clips, defines_classes=self.defines_classes)
-            if self.head in OBJECT_HEADS.values():
+            if self.head in ("boxes", "instances"):
                 items = (self.samples.items[index] for index in indices)
                 objects = [as_objects(item.target) for item in items if isinstance(item, Example)]
                 batch = replace(batch, objects=objects or None)

@@ -57,6 +57,6 @@ def self_labelled(
 
 
 def _classified(predictor: Predictor, images: Tensor) -> ClassPrediction:
-    if predictor.task.name != "classification":
+    if predictor.task.label_kind != "classification":
         raise DubitoError(f"Self-labelling is for classification, and the task is {predictor.task.name}.")
     return predictor(images)

@@ -12,6 +12,7 @@ from dubito.core.labels import IGNORE, OVERLAP
 from dubito.core.maps import has_aspect
 from dubito.core.objects import Objects
 from dubito.core.opencv import cv2
+from dubito.data.loader import as_objects
 from dubito.models.votes import centroid_offsets
 
 Targets = dict[str, np.ndarray]
@@ -20,20 +21,17 @@ Targets = dict[str, np.ndarray]
 Any other name is of values whose meaning is unknown: a map, with any channels first, or numbers for the whole image.
 """
 
-OBJECT_HEADS = {"detection": "boxes", "instances": "instances"}
 SOURCES = {"logits": "labels", "offsets": "instances", "inverse_depth": "depth"}
-
-
-def as_objects(target: Objects | np.ndarray) -> Objects:
-    return target if isinstance(target, Objects) else Objects.from_ids(torch.as_tensor(target))
 
 
 def named(target: Any, heads: Sequence[str], kind: str) -> Targets:
     """``kind`` is the name of a lone target. The task decides it, since a target's type says nothing of its meaning."""
-    if heads == ["boxes"]:
+    if kind == "images":
+        return {}
+    if kind == "boxes":
         objects = as_objects(target)
         return {"boxes": torch.cat([objects.boxes, objects.labels[:, None]], 1)[~objects.crowd].numpy()}
-    if heads == ["instances"]:
+    if kind == "instances":
         return {"instances": _painted(target) if isinstance(target, Objects) else _as_array(target, "instances")}
     if not isinstance(target, Mapping):
         return {kind: _as_array(target, kind)}

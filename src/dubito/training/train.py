@@ -26,11 +26,12 @@ from dubito.training.framing import Framing
 from dubito.training.heads import heads_of, judged, names_in, numbered_as
 from dubito.training.items import Items
 from dubito.training.loop import Loop, Step
-from dubito.training.objective import Objective
+from dubito.training.loss import TrainingLoss
+from dubito.training.objectives import objective_named
 from dubito.training.progress import Progress, check_folder
 from dubito.training.recipe import Recipe, recipe_for
 from dubito.training.samples import PlainBatches, Samples
-from dubito.training.survey import FindSites, Outlines, Validation, validation
+from dubito.training.scan import DataScan, Outlines, Validation, validation
 
 _JUDGED_VALUES = 100_000_000  # of the images that are read to judge an epoch, or to learn novelty
 _PLOTTED = 500
@@ -80,13 +81,14 @@ def train(
     if _is_empty(data, "data") or (val is not None and _is_empty(val, "val")):
         raise DubitoError("There are no examples to train or judge on; check the data.")
     changes = {each.name: options.pop(each.name) for each in fields(Recipe) if each.name in options}
-    is_depth = task == "regression" and getattr(data, "is_depth", False)
-    recipe, model = recipe_for(task, preset, **{"depth": is_depth} | changes), _copy(model, options.pop("device", None))
+    objective = objective_named(task)
+    recipe = recipe_for(objective, preset, **{"depth": getattr(data, "is_depth", False)} | changes)
+    model = _copy(model, options.pop("device", None))
     matching(model, recipe.frozen)
-    heads = heads_of(model, task, options)
+    heads = heads_of(model, objective, options)
     first, predictor = next(iter(heads.items()))
     names = tuple(predictor.class_names or ()) or names_in(data)
-    samples = Samples(numbered_as(data, names), predictor.preprocess, recipe, heads, task)
+    samples = Samples(numbered_as(data, names), predictor.preprocess, recipe, heads, objective)
     image = samples.plain_sample(0).image[None].to(predictor.device)
     outlines, most = _outlines(heads, image), max(2, _JUDGED_VALUES // image.numel())
     if first in outlines:
@@ -97,15 +99,15 @@ def train(
             if folder:
                 lock.enter_context(processes.locking(folder))
                 processes.from_first(lambda: check_folder(folder, overwrite))
-            seen = FindSites(samples, outlines, processes, "training data")
+            seen = DataScan(samples, outlines, processes, "training data")
             earlier = [] if trained_on is None else [trained_on.cpu()]
             predictor.trained_on = torch.cat([torch.from_numpy(seen.images()), *earlier]).sort().values
             checked, inputs = None, _inputs(seen, model)
             if val is not None:
-                survey = FindSites(samples.of(numbered_as(val, names)), outlines, processes, "val data")
-                checked, inputs = validation(survey, seen, predictor.trained_on, most), inputs | survey.digests("val ")
+                scan = DataScan(samples.of(numbered_as(val, names)), outlines, processes, "val data")
+                checked, inputs = validation(scan, seen, predictor.trained_on, most), inputs | scan.digests("val ")
             labels = (samples.plain_sample(index).targets[first][None] for index in range(len(data)))
-            loop = Loop(Objective(heads, image, recipe, labels, processes), samples)
+            loop = Loop(TrainingLoss(heads, image, recipe, labels, processes), samples)
             settings = _settings(predictor, samples, val is not None, processes.count)
             progress = Progress(loop, folder, settings, inputs, partial(predictor.save, half=half))
             if processes.from_first(lambda: progress.goes_on(overwrite, resume)):
@@ -156,7 +158,7 @@ def _outlines(heads: Mapping[str, Predictor], image: Tensor) -> Outlines:
     }
 
 
-def _inputs(seen: FindSites, model: nn.Module) -> dict[str, Any]:
+def _inputs(seen: DataScan, model: nn.Module) -> dict[str, Any]:
     """The keys are what a refusal calls them."""
     of_model = {"starting weights": weights_digest(model.state_dict()), "code in the model": code_digest(model)}
     return seen.digests("") | of_model

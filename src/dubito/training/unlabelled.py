@@ -51,4 +51,4 @@ def vae_plan(images: Unlabelled, size: tuple[int, int] | None) -> Plan:
     channels = 1 if all((each == each[..., :1]).all() for each in seen) else 3
     is_binary = channels == 1 and np.mean([(np.abs(each - 0.5) > 0.45).mean() for each in seen]) > 0.85
     model = {"shape": (channels, *size), "likelihood": "bernoulli" if is_binary else "gaussian"}
-    return Plan("vae", images, size, settings=model)
+    return Plan(images, size, settings=model)

@@ -14,7 +14,7 @@ from dubito.calibration.seen import fingerprints, is_blank, is_training_set
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
 from dubito.core.labels import known
-from dubito.core.prediction import ClassPrediction, Prediction
+from dubito.core.prediction import Prediction
 from dubito.core.processes import Processes
 from dubito.core.protocols import Task
 from dubito.tasks.classes import USUAL_VOID
@@ -51,8 +51,8 @@ class Entry:
 
 
 @dataclass
-class _Findings:
-    """Of one process's share."""
+class _Share:
+    """What one process found in its share of the data."""
 
     entries: list[Entry] = field(default_factory=list)
     check: LabelCheck = field(default_factory=LabelCheck)
@@ -62,8 +62,8 @@ class _Findings:
     refusal: str | None = None
 
 
-class FindSites:
-    """``name`` is what errors call the data."""
+class DataScan:
+    """Reads every example, and refuses bad ones. ``name`` is what errors call the data."""
 
     def __init__(self, samples: Samples, outlines: Outlines, processes: Processes, name: str) -> None:
         self.samples = samples
@@ -78,11 +78,11 @@ class FindSites:
         return PlainBatches(self.samples, self.samples.heads[0], range(len(self.entries)), self.clips)
 
     def images(self) -> np.ndarray:
-        """The fingerprints of those that tell anything."""
+        """The fingerprints of the images that are not blank."""
         return np.array([entry.image for entry in self.entries if not entry.is_blank], np.int64)
 
     def digests(self, prefix: str) -> dict[str, str | None]:
-        """Of the images and of the targets. A data set may change either at random, which is then None."""
+        """One hash of the images and one of the targets. Each is None if the data set changes that part at random."""
         places = islice(cycle(range(len(self.entries))), _READ_AGAIN * self.samples.may_be_random)
         again = [(Entry.of(self.samples.plain_sample(index)), self.entries[index]) for index in places]
         return {
@@ -93,8 +93,8 @@ class FindSites:
         }
 
 
-def _read(samples: Samples, outlines: Outlines, indices: Sequence[int], name: str) -> _Findings:
-    found = _Findings()
+def _read(samples: Samples, outlines: Outlines, indices: Sequence[int], name: str) -> _Share:
+    found = _Share()
     try:
         for index, sample, entry in _each_read(samples, indices):
             if not sample.image.sum().isfinite():
@@ -108,7 +108,7 @@ def _read(samples: Samples, outlines: Outlines, indices: Sequence[int], name: st
                     raise DubitoError(f"Example {index} of the {name}: {error}") from error
                 found.check.see(batch, outline)
                 found.has_labels = found.has_labels or bool(known(targets).any())
-                if isinstance(outline, ClassPrediction) and not found.has_foreground:
+                if not found.has_foreground:
                     found.has_foreground = bool((targets > 0).any())
                     found.has_white |= bool((batch.labels() == USUAL_VOID).any())
     except DubitoError as error:
@@ -125,7 +125,7 @@ def _each_read(samples: Samples, indices: Sequence[int]) -> Iterator[tuple[int, 
             yield from pool.map(read, indices[start : start + _READ_AT_ONCE])
 
 
-def _refuse_bad(shares: Sequence[_Findings], needs_labels: bool, name: str) -> None:
+def _refuse_bad(shares: Sequence[_Share], needs_labels: bool, name: str) -> None:
     check = LabelCheck()
     for share in shares:
         if share.refusal:
@@ -154,7 +154,7 @@ class Validation:
     left_out: int
 
 
-def validation(val: FindSites, train: FindSites, trained_on: torch.Tensor, most: int) -> Validation:
+def validation(val: DataScan, train: DataScan, trained_on: torch.Tensor, most: int) -> Validation:
     """``trained_on`` has the fingerprints of this run's training images and of any earlier run's."""
     trained = set(trained_on.tolist())
     origins = {origin_of(train.samples.items, index) for index in range(len(train.entries))}
@@ -169,7 +169,7 @@ def validation(val: FindSites, train: FindSites, trained_on: torch.Tensor, most:
             copies += 1
         elif clip not in moments or _is_apart(entry.time, moments[clip]):
             kept.append(index)
-    # Their other scenes can teach the risk, but they are no fresh clips to count towards a coverage.
+    # Other scenes of a training clip can be used to fit the risk, but together they count as one clip for coverage.
     clips = [_TRAINED_CLIPS if clip in moments else clip for clip in val.clips]
     is_held_out = bool(kept) and not is_training_set(copies, len(val.entries), len(train.entries))
     batches = replace(val.batches(), indices=kept or range(len(val.entries)), clips=clips)
