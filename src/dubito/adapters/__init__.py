@@ -15,6 +15,7 @@ from dubito.adapters.base import Adapter, Hints
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.names import plain_name, under, unwrapped
 from dubito.core.seeds import seeded
+from dubito.core.torch_internals import forward_hooks
 from dubito.nn.model_list import ModelList
 
 # The package that defines a model's class, and our module for it. Saved files hold only these keys.
@@ -159,11 +160,7 @@ def _outline(model: nn.Module) -> list[object]:
         (
             plain_name(name),
             type(module),
-            [
-                hook
-                for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-                if _library_of(hook) is None
-            ],
+            [hook for hook in forward_hooks(module) if _library_of(hook) is None],
             settings(module),
         )
         for name, module in model.named_modules()

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dubito.core.torch_internals import CHILDREN, COMPILED_CALL, FORWARD_HOOKS, buffer_table, unsaved_buffers
+
 _INSTALLED = (*getsitepackages(), sysconfig.get_path("stdlib"), *filter(None, [USER_SITE]))
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 # The weights have their own digest, and the rest does not change what a model computes.
-_SKIPPED = {*vars(nn.Module()), "_compiled_call_impl", "name_or_path", "_name_or_path"} - {"_modules", *_HOOKS}
+_SKIPPED = {*vars(nn.Module()), COMPILED_CALL, "name_or_path", "_name_or_path"} - {CHILDREN, *FORWARD_HOOKS}
 
 
 def weights_digest(state: Mapping[str, object]) -> str:
@@ -100,8 +101,8 @@ def _module_parts(module: nn.Module) -> Iterator[object]:
     yield type(module)
     for name, value in vars(module).items():
         if name not in _SKIPPED:
-            yield name, list(value.values()) if name in _HOOKS else value
-    yield from (module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set))
+            yield name, list(value.values()) if name in FORWARD_HOOKS else value
+    yield from (buffer_table(module).get(name) for name in sorted(unsaved_buffers(module)))
 
 
 def _class_parts(kind: type) -> Iterator[object]:

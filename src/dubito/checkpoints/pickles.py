@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import torch
 
+from dubito.core.torch_internals import unpickling_function
+
 _TENSOR_MAKERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor")
 # These make a parameter, or a tensor on another device, of their first argument.
 _TENSOR_WRAPPERS = ("_rebuild_parameter", "_rebuild_parameter_with_state", "_rebuild_device_tensor_from_cpu_tensor")
@@ -62,7 +64,7 @@ class _Unpickler(pickle.Unpickler):
 
 def _harmless(module: str, name: str) -> Callable[..., object] | None:
     if module == "torch._utils" and name in _TENSOR_MAKERS:
-        return getattr(torch._utils, name)
+        return unpickling_function(name)
     if module == "torch._utils" and name in _TENSOR_WRAPPERS:
         return lambda tensor, *_: tensor
     if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):  # a subclass becomes a plain tensor

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError
+from dubito.core.torch_internals import quantised_tensor
 
 
 def packed(state: Mapping[str, object]) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -49,7 +50,7 @@ def unpacked(tensors: Mapping[str, Tensor], entries: Mapping[str, Any]) -> dict[
             return left.pop(content)
         if kind == "dtype":
             return {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}[content]
-        return {"tuple": tuple, "dict": dict, "quantised": _quantised}[kind](unpack(content))  # type: ignore[operator]
+        return {"tuple": tuple, "dict": dict, "quantised": quantised_tensor}[kind](unpack(content))  # type: ignore[operator]
 
     others = {name: unpack(entry) for name, entry in entries.items()}
     return left | others
@@ -60,8 +61,3 @@ def _quantised_parts(value: Tensor) -> list[object]:
         return [value.int_repr(), value.q_scale(), value.q_zero_point()]
     scales, zeros = value.q_per_channel_scales(), value.q_per_channel_zero_points()
     return [value.int_repr(), scales, zeros, value.q_per_channel_axis()]
-
-
-def _quantised(parts: list[Any]) -> Tensor:
-    make: Any = torch._make_per_tensor_quantized_tensor if len(parts) == 3 else torch._make_per_channel_quantized_tensor
-    return make(*parts)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dubito.checkpoints.pickles import Placeholder, read_pickle
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.names import plain_name, under
+from dubito.core.torch_internals import CHILDREN, TABLES
 
 State = dict[str, Any]
 
@@ -178,8 +179,8 @@ def _flattened(value: object, name: str = "", parents: tuple[int, ...] = ()) -> 
 def _parts(value: object) -> Mapping[Any, object] | None:
     """What a dict, a list of dicts or a whole pickled module holds."""
     inside = vars(value) if isinstance(value, nn.Module) else value.attributes if isinstance(value, Placeholder) else {}
-    if isinstance(inside, dict) and "_modules" in inside:
-        return {**inside["_parameters"], **inside["_buffers"], **inside["_modules"]}
+    if isinstance(inside, dict) and CHILDREN in inside:
+        return {name: each for table in TABLES for name, each in inside[table].items()}
     if isinstance(value, (list, tuple)) and any(isinstance(each, Mapping) for each in value):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else None

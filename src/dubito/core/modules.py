@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
+from dubito.core.torch_internals import buffer_table, child_table, parameter_table
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -44,7 +45,7 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     """Several times as fast as ``modules()``, for checks on every call. A shared module is listed each time."""
     found = [model]
     for module in found:
-        found += (each for each in module._modules.values() if each is not None)
+        found += (each for each in child_table(module).values() if each is not None)
     return found
 
 
@@ -57,7 +58,7 @@ def tensor_named(model: nn.Module, name: str) -> Tensor:
     path, _, key = name.rpartition(".")
     with suppress(AttributeError, KeyError):
         module = model.get_submodule(path)
-        if (tensor := {**module._parameters, **module._buffers}[key]) is not None:
+        if (tensor := {**parameter_table(module), **buffer_table(module)}[key]) is not None:
             return tensor
     raise DubitoError(f"The model no longer has {name!r}, which was fitted; fit again.")
 
@@ -66,7 +67,7 @@ def tensor_named(model: nn.Module, name: str) -> Tensor:
 def swapped(model: nn.Module, values: Mapping[str, Tensor | None]) -> Iterator[None]:
     """For a while, ``values`` stand in for the tensors of those names, wherever they are tied. It is for shadows."""
     stand_ins = {id(tensor_named(model, name)): value for name, value in values.items()}
-    stores: list[dict] = [store for module in model.modules() for store in (module._parameters, module._buffers)]
+    stores = [store for module in model.modules() for store in (parameter_table(module), buffer_table(module))]
     places = [(store, key, tensor) for store in stores for key, tensor in store.items() if id(tensor) in stand_ins]
     try:
         for store, key, tensor in places:
@@ -111,9 +112,9 @@ def layers_in(model: nn.Module, patterns: str | Sequence[str] = "") -> dict[str,
 def with_replaced(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
     """``model`` itself, with other modules in place of these."""
     for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
+        for name, child in list(child_table(parent).items()):
             if child is not None and child in replacements:
-                parent._modules[name] = replacements[child]
+                child_table(parent)[name] = replacements[child]
     return replacements.get(model, model)
 
 

@@ -2,7 +2,9 @@
 
 from torch import nn
 
-_WRAPPERS = ("module", "_orig_mod")  # of DataParallel and AveragedModel, and of torch.compile
+from dubito.core.torch_internals import COMPILED_CHILD, child_table
+
+_WRAPPERS = ("module", COMPILED_CHILD)  # of DataParallel and AveragedModel, and of torch.compile
 
 
 def plain_name(name: str) -> str:
@@ -13,7 +15,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The eager module inside what torch.compile and DataParallel put around it."""
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return unwrapped(module.module)
-    inner = module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
+    inner = children.get(COMPILED_CHILD) if isinstance(children := child_table(module), dict) else None
     return module if inner is None else unwrapped(inner)
 
 

@@ -4,7 +4,7 @@ import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode
 
-from dubito.core.dispatch import Intercepted, Run
+from dubito.core.torch_internals import Intercepted, Run, arguments_of, named_arguments, without_function_mode
 
 aten = torch.ops.aten
 
@@ -83,12 +83,9 @@ def _drawing_from(generators: Generators) -> Iterator[Generators]:
         _CURRENT.reset(token)
 
 
-@contextmanager
-def unwatched() -> Iterator[None]:
+def unwatched() -> AbstractContextManager[object]:
     """Inside ``seeded``, for a hot loop: only ``run_seeded`` and ``RandomFunctions`` then reach its generators."""
-    is_watched = isinstance(_get_current_function_mode(), RandomFunctions)
-    with _pop_mode_temporarily() if is_watched else nullcontext():
-        yield
+    return without_function_mode(RandomFunctions)
 
 
 class RandomFunctions(TorchFunctionMode):
@@ -130,14 +127,14 @@ def run_seeded(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of an operation. Unless it was given a generator, it draws from this thread's."""
     if not is_random(op) or (generators := _CURRENT.get(None)) is None:
         return op(*args, **kwargs)
-    named = dict(zip(_argument_names(op), args, strict=False)) | kwargs
+    named = named_arguments(op, args, kwargs)
     device = torch.device(
         named.get("device") or next((each.device for each in args if isinstance(each, Tensor)), "cpu")
     )
     if named.get("generator") is not None or device.type == "meta" or _is_switched_off(op, named):
         return op(*args, **kwargs)
     if twin := _taking_generator(op):
-        place = _argument_names(twin).index("generator")
+        place = list(arguments_of(twin)).index("generator")
         if place < len(args):
             return twin(*args[:place], generators.on(device), *args[place + 1 :], **kwargs)
         return twin(*args, **kwargs | {"generator": generators.on(device)})
@@ -148,15 +145,8 @@ def run_seeded(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _is_switched_off(op: Any, named: dict[str, Any]) -> bool:
     """Dropout, attention and recurrent layers count as random, whatever their rate and mode."""
-    defaults = {each.name: each.default_value for each in op._schema.arguments if each.has_default_value()}
-    given = defaults | named
-    rates = [given[name] for name in ("dropout", "dropout_p", *["p"] * ("dropout" in op.__name__)) if name in given]
-    return False in (given.get("train"), given.get("training")) or 0 in rates
-
-
-@cache
-def _argument_names(op: Any) -> list[str]:
-    return [each.name for each in op._schema.arguments]
+    rates = [named[name] for name in ("dropout", "dropout_p", *["p"] * ("dropout" in op.__name__)) if name in named]
+    return False in (named.get("train"), named.get("training")) or 0 in rates
 
 
 @cache
@@ -164,10 +154,10 @@ def _taking_generator(op: Any) -> Any:
     """The form of ``op`` that does, if there is one."""
 
     def others(form: Any) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in form._schema.arguments if each.name != "generator"]
+        return [(name, str(each.type)) for name, each in arguments_of(form).items() if name != "generator"]
 
     forms = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
-    return next((each for each in forms if "generator" in _argument_names(each) and others(each) == others(op)), None)
+    return next((each for each in forms if "generator" in arguments_of(each) and others(each) == others(op)), None)
 
 
 def _from_simpler_operations(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,7 +13,8 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from dubito.core import torch_internals as internals
 
 Model = TypeVar("Model", bound=nn.Module)
 Weights = Literal["shared", "detached", "copied"]
@@ -22,8 +23,6 @@ _PLAIN = {NoneType, bool, int, float, str, bytes, torch.Size, torch.dtype, torch
 _CALLABLES = {FunctionType, MethodType, partial, weakref.ref}
 _CONTAINERS = (list, dict, OrderedDict, defaultdict, deque, set)
 _EVERY_MODULE_HAS = frozenset(vars(nn.Module()))
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_HOOK_OPTIONS = [name for name in _EVERY_MODULE_HAS if name.startswith("_forward_") and name not in _HOOKS]
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 # A helper object may hold a cache, and so may its own helpers. Beyond those lie such things as a trainer's data set.
 _OBJECT_DEPTH = 2
@@ -50,7 +49,7 @@ class _Copier:
         self._alive: list[object] = []  # so that no id is used twice
         self._to_rebind: list[tuple[Any, Any]] = []
         # They go by the hooks' ids, which are unique, so one set serves the whole tree.
-        self._hook_options: dict[str, Any] = {name: OrderedDict() for name in _HOOK_OPTIONS}
+        self._hook_options: dict[str, Any] = {name: OrderedDict() for name in internals.HOOK_OPTIONS}
 
     def module(self, module: Any) -> Any:
         if id(module) in self._copies:
@@ -58,24 +57,20 @@ class _Copier:
         kind: type = type(module)
         shadow_kind, only_reads_buffers, inner = _handling(kind)
         if shadow_kind is None:
-            return self._noted(module, torch.jit._recursive.wrap_cpp_module(_script_copy(module._c)))
-        shadow = self._noted(module, object.__new__(shadow_kind))
-        state = vars(module).copy()
-        object.__setattr__(shadow, "__dict__", state)
-        state.pop("_compiled_call_impl", None)
+            return self._noted(module, internals.script_copy(module))
+        shadow = self._noted(module, internals.shallow_copy(module, shadow_kind))
+        state, children = vars(shadow), internals.child_table(shadow)
         self._own_hooks(state)
-        for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-            state[name] = state[name].copy()
         if self._weights != "shared":
-            self._fill(state["_parameters"], state["_parameters"], 0)
-        if state["_buffers"] and not only_reads_buffers:
-            self._fill(state["_buffers"], state["_buffers"], 0)
-        for name, child in state["_modules"].items():
-            state["_modules"][name] = child if child is None else self.module(child)
+            self._fill(parameters := internals.parameter_table(shadow), parameters, 0)
+        if not only_reads_buffers and (buffers := internals.buffer_table(shadow)):
+            self._fill(buffers, buffers, 0)
+        for name, child in children.items():
+            children[name] = child if child is None else self.module(child)
         self._fill(state, state.keys() - _EVERY_MODULE_HAS, 0)
         state["training"] = False
         if inner:
-            state["forward"] = state["_modules"][inner].__call__
+            state["forward"] = children[inner].__call__
         return shadow
 
     def rebind(self) -> None:
@@ -88,7 +83,7 @@ class _Copier:
         return copied
 
     def _own_hooks(self, state: dict[str, Any]) -> None:
-        for name in _HOOKS:
+        for name in internals.FORWARD_HOOKS:
             if not (hooks := state[name]):
                 state[name] = OrderedDict()
                 continue
@@ -103,9 +98,7 @@ class _Copier:
             return weight
         if type(weight) is not nn.Parameter:
             return self._noted(weight, copy.deepcopy(weight) if self._weights == "copied" else weight)
-        own = Tensor._make_subclass(
-            nn.Parameter, weight.detach().clone() if self._weights == "copied" else weight, False
-        )
+        own = internals.parameter_like(weight.detach().clone() if self._weights == "copied" else weight)
         vars(own).update(vars(weight))
         return self._noted(weight, own)
 
@@ -231,21 +224,11 @@ def _handling(kind: type) -> tuple[type | None, bool, str | None]:
     if "__del__" in methods:  # it would free what the two share
         replaced["__del__"] = lambda self: None
     own = new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(replaced)) if replaced else kind
-    inner = "module" if issubclass(kind, _PARALLEL) else "_orig_mod" if kind.__name__ == "OptimizedModule" else None
+    is_compiled = kind.__name__ == "OptimizedModule"
+    inner = "module" if issubclass(kind, _PARALLEL) else internals.COMPILED_CHILD if is_compiled else None
     # Batch norm holds most of the buffers of most models. A subclass from elsewhere may adapt them as it runs.
-    return own, issubclass(kind, _BatchNorm) and kind.__module__.startswith(("torch.", "timm.")), inner
+    return own, issubclass(kind, internals.BatchNorm) and kind.__module__.startswith(("torch.", "timm.")), inner
 
 
 def _uncompiled(function: object) -> Any:
-    return vars(function).get("_torchdynamo_orig_callable") if type(function) is FunctionType else None
-
-
-def _script_copy(module: Any) -> Any:
-    own = copy.copy(module)
-    for name, child in torch._C.ModuleDict(module).items():
-        own.setattr(name, _script_copy(child))
-    for name, buffer in torch._C.BufferDict(module).items():  # type: ignore[attr-defined]
-        own.setattr(name, buffer.clone())
-    if own.hasattr("training"):
-        own.setattr("training", False)
-    return own
+    return internals.uncompiled(function) if type(function) is FunctionType else None

@@ -9,6 +9,7 @@ import torch
 
 from dubito.core.errors import ModelError, first_line
 from dubito.core.maps import Maps
+from dubito.core.torch_internals import quiet_vmap
 from dubito.engines.agreement import agrees
 from dubito.engines.forward import Forward
 from dubito.engines.heap import keep_freed_memory
@@ -50,8 +51,6 @@ class FastEngine:
         self._faults: dict[object, str | None] = {}
         self._checks: Counter[object] = Counter()
         keep_freed_memory()
-        # Where vmap has no rule for a step it loops over the draws, and would print a warning each time.
-        torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
 
     def draws(self, forward: Forward) -> Iterator[Maps]:
         """The outputs of all draws, in order and in groups."""
@@ -170,7 +169,8 @@ def _play(tape: Tape, forward: Forward, draws: range) -> Maps:
             return Maps(tape.play(lambda slot: tape.noises[slot].sample(draws)[0])[None], tape.resizes)
         noises = {slot: noise.sample(draws) for slot, noise in tape.noises.items()}
         outputs = torch.vmap(lambda *values: tape.play(dict(zip(noises, values, strict=True)).__getitem__))
-        return Maps(outputs(*noises.values()), tape.resizes)
+        with quiet_vmap():
+            return Maps(outputs(*noises.values()), tape.resizes)
 
 
 def _played(tape: Tape, forward: Forward, draws: range) -> Maps | None:

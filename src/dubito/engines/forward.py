@@ -14,6 +14,7 @@ from dubito.core.memory import naming_lack_of_memory
 from dubito.core.protocols import Noise, Posterior, Sampling, Task
 from dubito.core.seeds import RandomFunctions, run_seeded, seeded_operations
 from dubito.core.shadow import Weights, shadow_of
+from dubito.core.torch_internals import unintercepted
 from dubito.engines.hooks import FeatureCapture
 from dubito.engines.margins import Margins
 
@@ -94,7 +95,7 @@ class Forward:
 
         def inject(noise: Noise) -> Tensor:
             noise = self.in_turn(noise)
-            with torch._C._DisableTorchDispatch():
+            with unintercepted():
                 value = noise.sample(range(draw, draw + 1))[0]
             met.append(noise)
             watcher.saw_noise(noise, value)

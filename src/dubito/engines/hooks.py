@@ -14,6 +14,7 @@ from dubito.core.errors import DubitoError
 from dubito.core.maps import has_aspect
 from dubito.core.modules import submodule
 from dubito.core.records import record
+from dubito.core.torch_internals import unintercepted
 
 _WIDE = 512
 
@@ -57,7 +58,7 @@ class FeatureCapture:
     def _seen(self, calls: Counter[tuple[str, bool]], name: str, _: nn.Module, args: Any, *output: Any) -> None:
         value, side = next(iter(output or args), None), (name, bool(output))
         if isinstance(value, Tensor) and value.is_floating_point() and value.ndim > 1:
-            with torch._C._DisableTorchDispatch():
+            with unintercepted():
                 self._keep((*side, calls[side]), value)
         calls[side] += 1
 

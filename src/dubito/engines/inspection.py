@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from dubito.core.seeds import run_seeded
+from dubito.core.torch_internals import has_storage, named_arguments
 from dubito.engines.forward import Observer
 from dubito.engines.recorder import storage_of, written_by
 from dubito.engines.tape import leaves, map_leaves
@@ -107,11 +108,10 @@ class Inspection(Observer):
 
 
 def _place(tensor: Tensor) -> StorageWeakRef | None:
-    return storage_of(tensor) if torch._C._has_storage(tensor) else None
+    return storage_of(tensor) if has_storage(tensor) else None
 
 
 def _loses_rim(op: Any, args: tuple[Any, ...], features: Tensor, result: Tensor) -> bool:
-    named = dict(zip((each.name for each in op._schema.arguments), args, strict=False))
-    strides = list(named.get("stride") or [1])
+    strides = list(named_arguments(op, args, {}).get("stride") or [1])
     sides = zip(features.shape[2:], result.shape[2:], strides * 3, strict=False)
     return any(1 < new < math.floor(old / stride) for old, new, stride in sides)

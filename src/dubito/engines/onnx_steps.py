@@ -16,7 +16,7 @@ Writer = Callable[..., str | list[str]]
 
 
 def write(graph: Graph, step: Step) -> None:
-    writer = _WRITERS.get(step.op._schema.name.removeprefix("aten::"))  # type: ignore[attr-defined]
+    writer = _WRITERS.get(step.op.overloadpacket.__name__)  # type: ignore[attr-defined]
     made = step.makes()
     try:
         _require(writer and made and all(slot.dtype in (None, torch.float32) for slot in made))

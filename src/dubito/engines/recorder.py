@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from dubito.core.protocols import Noise
+from dubito.core.torch_internals import arguments_of
 from dubito.engines.forward import Observer
 from dubito.engines.heap import release_freed_memory
 from dubito.engines.layout import aten, call
@@ -171,5 +172,5 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
 
 @cache
 def _written_arguments(op: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(op._schema.arguments)
+    arguments = enumerate(arguments_of(op).values())
     return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dubito.core.maps import Resize
 from dubito.core.protocols import Noise
+from dubito.core.torch_internals import named_arguments
 from dubito.engines.layout import call
 
 
@@ -51,9 +52,7 @@ class Step:
 
     def named(self) -> dict[str, Any]:
         """Every argument by its name in the operation's schema."""
-        arguments = self.op._schema.arguments  # type: ignore[attr-defined]
-        defaults = {each.name: each.default_value for each in arguments}
-        return defaults | dict(zip(defaults, self.args, strict=False)) | self.kwargs
+        return named_arguments(self.op, self.args, self.kwargs)
 
 
 @dataclass

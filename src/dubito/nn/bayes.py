@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.modules import LAYERS, channel_axis, copied, layers_in, swapped, typical_size
+from dubito.core.torch_internals import parameter_table
 from dubito.nn.priors import GaussianPrior, Prior
 
 ESTIMATORS = ("local", "flipout", "weights")
@@ -138,7 +139,7 @@ def to_bayesian(
     """
     model = copied(model)
     for layer in layers_in(model, where).values():
-        if "weight" not in layer._parameters or isinstance(layer, BayesLayer):
+        if "weight" not in parameter_table(layer) or isinstance(layer, BayesLayer):
             continue
         # The two cheaper estimators need a layer that is linear in its weights, which a subclass may not be.
         is_plain = any(type(layer).forward is each.forward for each in LAYERS)

@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from dubito.core.modules import tensors_in
+from dubito.core.torch_internals import TABLES, forward_hooks
 
-_CONTENTS = ("_parameters", "_buffers", "_modules", "training")
+_CONTENTS = (*TABLES, "training")
 
 
 class ModelList(nn.ModuleList):
@@ -44,7 +45,7 @@ def _same_settings(first: nn.Module, second: nn.Module) -> bool:
     if first is second:
         return True
     # Hooks on the first model come and go as it is watched, but none may be lost from the others.
-    if second._forward_hooks or second._forward_pre_hooks:
+    if forward_hooks(second):
         return False
     ours, theirs = (
         {name: value for name, value in vars(module).items() if name not in _CONTENTS and "_hook" not in name}

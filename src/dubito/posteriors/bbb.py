@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
-import torch
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.modules import copied, tensors_in
 from dubito.core.protocols import FitContext, Sampling
 from dubito.core.records import record
+from dubito.core.torch_internals import unintercepted
 from dubito.nn.bayes import BayesLayer, check_estimator, to_bayesian
 from dubito.nn.priors import GaussianPrior, Prior, ScaleMixturePrior
 from dubito.posteriors.parts.converted import train_converted, widened
@@ -90,7 +90,7 @@ class BayesByBackprop(Trained):
         return replace(self, learned=WeightGaussians.of(model))
 
     def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
-        with torch._C._DisableTorchDispatch():
+        with unintercepted():
             weights = self.learned or WeightGaussians.of(model)
         each = enumerate(zip(weights.names, weights.means, weights.stds, strict=True))
         noises = {name: Gaussian(name, mean, std, (sampling.seed, site)) for site, (name, mean, std) in each}

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor, nn
 
 from dubito.core.modules import channel_axis, copied, submodule, tensors_in, with_replaced
 from dubito.core.protocols import FitContext, Sampling
 from dubito.core.records import record
+from dubito.core.torch_internals import unintercepted
 from dubito.nn.concrete import ConcreteDropout, softness
 from dubito.posteriors.parts.converted import train_converted, widened
 from dubito.posteriors.parts.layers import chosen_layers, joined, parameter_names
@@ -79,7 +79,7 @@ class Concrete(Trained):
 
     @contextmanager
     def active(self, model: nn.Module, sampling: Sampling) -> Iterator[None]:
-        with torch._C._DisableTorchDispatch():
+        with unintercepted():
             learned, masker = self.learned or LearnedRates.of(_own_wrappers(model)), Masker(sampling)
 
         def drop(rate: float, channels: bool, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

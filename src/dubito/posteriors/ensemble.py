@@ -9,6 +9,7 @@ from torch import nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.protocols import Posterior, Sampling
+from dubito.core.torch_internals import unintercepted
 from dubito.nn.model_list import ModelList
 from dubito.posteriors.parts.members import SeparateMembers
 from dubito.posteriors.parts.trainer import Tensors, Trainer, check_positive
@@ -55,7 +56,7 @@ class GivenMembers(Posterior):
 
     def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
         assert isinstance(model, ModelList)
-        with torch._C._DisableTorchDispatch():
+        with unintercepted():
             differing = model.differing_tensors()
         if differing is None:
             choice = Listed("", torch.arange(len(model)), f"{len(model)} models of different designs")

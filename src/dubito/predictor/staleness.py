@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.dropout import _DropoutNd
 
 from dubito.core.modules import all_modules
 from dubito.core.seeds import generator
+from dubito.core.torch_internals import Dropout, buffer_table, parameter_table, unsaved_buffers, write_count
 
 _SAMPLED = 64  # values of each tensor
 
@@ -17,7 +17,7 @@ class ModelStamp:
     """The model's code and weights at one moment. Moving it to another device or number type is no change."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._last = seen = _Glance(model)
+        self._last = seen = _Snapshot(model)
         self._code, self._shapes = seen.code(), [each.shape for each in seen.tensors]
         self._sums, self._rounding = _sums(seen.tensors), _rounding(seen.tensors)
 
@@ -25,7 +25,7 @@ class ModelStamp:
         """The weights are read whole only after some sign of change."""
         if self._last.still_shows(model):
             return self._last.code() == self._code
-        seen = _Glance(model)
+        seen = _Snapshot(model)
         if (seen.code(), [each.shape for each in seen.tensors]) != (self._code, self._shapes):
             return False
         limits = max(self._rounding, _rounding(seen.tensors)) * self._sums[:, :1] + 1e-7
@@ -35,22 +35,22 @@ class ModelStamp:
         return True
 
 
-class _Glance:
+class _Snapshot:
     """What can be checked on every call. It samples each tensor: a write through ``.data`` leaves no other trace."""
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = all_modules(model)
         self._kinds = list(map(type, self._modules))
-        self._dropouts = [each for each in self._modules if isinstance(each, _DropoutNd)]
+        self._dropouts = [each for each in self._modules if isinstance(each, Dropout)]
         self._places = [
             (store, name)
             for module in self._modules
-            for store in (module._parameters, module._buffers)
+            for store in (parameter_table(module), buffer_table(module))
             for name, tensor in store.items()
             # The buffers that a checkpoint leaves out are caches.
-            if _is_plain(tensor) and name not in vars(module).get("_non_persistent_buffers_set", ())
+            if _is_plain(tensor) and name not in unsaved_buffers(module)
         ]
-        self.tensors: list[Tensor] = [store[name] for store, name in self._places]  # type: ignore[misc]
+        self.tensors: list[Tensor] = [store[name] for store, name in self._places]
         self._marks = _marks(self.tensors)
         groups = defaultdict(list)
         for tensor in self.tensors:
@@ -90,7 +90,7 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def _marks(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
-    return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in tensors]
+    return [(each.data_ptr(), write_count(each)) for each in tensors]
 
 
 def _sums(tensors: Sequence[Tensor]) -> Tensor:

@@ -12,6 +12,7 @@ from dubito.core.errors import DivergedError, DubitoError
 from dubito.core.memory import naming_lack_of_memory
 from dubito.core.modules import matching
 from dubito.core.seeds import seeded
+from dubito.core.torch_internals import cpu_has_bfloat16
 from dubito.training.loss import TrainingLoss
 from dubito.training.recipe import Recipe
 from dubito.training.samples import Samples
@@ -138,7 +139,7 @@ def mixed_type(precision: str, device: torch.device) -> torch.dtype | None:
         return torch.bfloat16 if precision == "bfloat16" else None
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else None
+    return torch.bfloat16 if device.type == "cpu" and cpu_has_bfloat16() else None
 
 
 def _optimizer(loss: TrainingLoss, frozen: list[nn.Module], recipe: Recipe) -> torch.optim.Optimizer:

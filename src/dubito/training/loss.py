@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dubito.core.dispatch import Intercepted
 from dubito.core.errors import DubitoError
 from dubito.core.labels import known
 from dubito.core.maps import Maps, resized
 from dubito.core.processes import Processes
 from dubito.core.protocols import Task
+from dubito.core.torch_internals import Intercepted
 from dubito.engines.inspection import Inspection
 from dubito.nn.task_weights import LearnedTaskWeights
 from dubito.predictor.predictor import Predictor

@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError
 from dubito.core.modules import channel_axis, submodule
 from dubito.core.protocols import FitContext, Posterior, Sampling
+from dubito.core.torch_internals import parameter_table, shallow_copy
 from dubito.posteriors.parts.weights import Trainable
 
 
 def applied(layer: nn.Module, features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``layer``'s own stride, padding and groups, with any number of outputs."""
     given = {"weight": weight.to(features), "bias": None if bias is None else bias.to(features)}
-    other = object.__new__(type(layer))
-    vars(other).update(vars(layer), _parameters={**layer._parameters, **given}, training=False)
+    other = shallow_copy(layer, type(layer))
+    parameter_table(other).update(given)
+    other.training = False
     return type(layer).forward(other, features)
 
 
@@ -33,7 +35,7 @@ def pointwise(layer: nn.Module, features: Tensor, matrix: Tensor, bias: Tensor |
 
 def check_plain(name: str, layer: nn.Module, method: str) -> None:
     """``applied`` needs a layer that is linear in weights of its own."""
-    if weight := [each for key, each in layer._parameters.items() if key == "weight" and each is not None]:
+    if weight := [each for key, each in parameter_table(layer).items() if key == "weight" and each is not None]:
         shape = [layer.in_features] if isinstance(layer, nn.Linear) else [layer.in_channels, *_reach(layer)]
         features = torch.ones(1, *shape).to(weight[0])
         once, twice = (applied(layer, features, torch.ones_like(weight[0]) * factor) for factor in (1, 2))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dubito.core.modules import channel_axis, submodule
 from dubito.core.protocols import Sampling
 from dubito.core.records import record
+from dubito.core.torch_internals import unintercepted
 from dubito.posteriors.parts.heads import applied, pointwise, rewritten
 from dubito.posteriors.parts.kronecker import Factors, as_tensors, has_bias
 from dubito.posteriors.parts.layers import joined
@@ -57,7 +58,7 @@ class LayerGaussians:
             variances = pointwise(layer, along.square_(), sampling.inject(coefficients))
             return torch.cat([output, variances.sqrt()], channel_axis(layer))
 
-        with torch._C._DisableTorchDispatch():
+        with unintercepted():
             projection, coefficients = self._sketch[0], self.coefficients
         return rewritten(model, self.factors[0].layer, with_stds)
 
