@@ -22,7 +22,6 @@ from dubito.data.video import VideoReader, VideoWriter
 from dubito.metrics.calibration import CalibrationHistogram
 from dubito.metrics.grading import grade
 from dubito.objects.proofreading import Doubt
-from dubito.report.overlay import Painter
 
 # ruff: noqa: F811
 ODD = '=cmd|\' <script>"x",&amp;\n{{7}} $x^$ #?%41'
@@ -125,7 +124,8 @@ def test_a_colour_means_the_same_doubt_in_every_frame():
     def picture(right):
         logits = torch.zeros(1, 2, 24, 32)
         logits[:, 0, :, :16], logits[:, 0, :, 16:] = 1.5, right
-        return Painter()(PIXELS, dubito.wrap(nn.Identity(), "segmentation", "none")(logits))
+        predictor = dubito.wrap(nn.Identity(), "segmentation", "none")
+        return predictor.task.view().overlay(PIXELS, predictor(logits))
 
     # The left half is the most doubtful place of one frame, and the least doubtful of the other.
     first, second = (np.array_split(picture(right), 3, axis=1)[1] for right in (0.1, 6))
@@ -182,7 +182,9 @@ def test_evaluate_and_shift_keep_names_as_text(run, tiny, photo):
 
 
 def test_the_proofreading_list_keeps_names_as_text(run, photo, monkeypatch):
-    monkeypatch.setattr("dubito.jobs.detections.likely_mistakes", lambda _: [Doubt("merge", (1,), 0.25, (0, 0, 9, 9))])
+    monkeypatch.setattr(
+        "dubito.tasks.views.objects.likely_mistakes", lambda _: [Doubt("merge", (1,), 0.25, (0, 0, 9, 9))]
+    )
     Path("net.py").write_text("from dubito.models import EmbeddingFPN\nbuild = lambda: EmbeddingFPN('test_resnet')")
     photo(f"{ODD}.png", size=(32, 32))
     run("predict . --out out --model net.py:build --method none")

@@ -10,7 +10,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from dubito.evaluation.objects import ObjectComparison
+from dubito.evaluation.comparison import Comparison
 
 NET = """import torch
 
@@ -32,7 +32,7 @@ VAL = "coco/annotations/instances_val.json"
 @pytest.fixture(autouse=True)
 def detector(run, monkeypatch):
     Path("net.py").write_text(NET)
-    monkeypatch.setattr(ObjectComparison, "figures", lambda self: [])
+    monkeypatch.setattr(Comparison, "figures", lambda self: [])
 
 
 def write_split(categories, split="val", image_ids=(70, 3, 12, 0)):

@@ -23,6 +23,7 @@ from dubito.jobs.predict import PredictJob
 from dubito.jobs.rank import RankJob
 from dubito.jobs.results import ResultsFolder
 from dubito.jobs.summary import write_summary
+from dubito.tasks import TASKS
 
 TESTS = Path(__file__).parent.parent
 COMMANDS = {
@@ -190,14 +191,14 @@ def test_objects_merge_to_the_metrics_of_one_pass():
     assert parts[0].result() == pytest.approx(whole.result(), nan_ok=True)
 
 
-def test_findings_on_disk_run_no_code(tmp_path):
+def test_a_saved_state_runs_no_code(tmp_path):
     class Trap:
         def __reduce__(self):
             return Path.touch, (tmp_path / "sprung",)
 
     torch.save(Trap(), tmp_path / "0.pt")
     with pytest.raises(Exception, match="Unsupported global"):
-        read_state(tmp_path / "0.pt")
+        read_state(tmp_path / "0.pt", TASKS["regression"]().judge())
     assert not (tmp_path / "sprung").exists()
 
 
@@ -229,7 +230,7 @@ def test_the_report_shows_the_worst_of_many_and_stays_small(run, tiny, photo):
         Path(f"out/{number}.overlay.jpg").symlink_to("a.overlay.jpg")
         row = {"frame": 0, "total": total, "aleatoric": 0.0, "epistemic": 0.0}
         results.journal.add(Entry(str(number), f"{number}.png", False, [], rows=[row], finished=True))
-    write_summary(results, "", [])
+    write_summary(results, "nats", "", [])
     page = Path("out/report.html").read_text()
     assert len(rows("out/summary.csv")) == 3001 and page.count("<figure") == 40
     assert all(f">{number}.png<" in page for number in totals.argsort()[-40:])

@@ -10,7 +10,7 @@ from torch import nn
 from worlds import labelled, noisy_line, oracle
 
 import dubito
-from dubito.evaluation.comparison import start_comparison
+from dubito.evaluation.comparison import Comparison
 from dubito.metrics.jackknife import Jackknife
 
 
@@ -92,6 +92,6 @@ def test_a_detectors_report_states_its_thresholds_and_the_matched_classes(judge,
     batch = dubito.Batch(torch.rand(1, 3, 32, 32), objects=[scenes.truth([2, 2, 12, 13], size=(32, 32))])
     result = judge(predictor, [batch])
     assert result["settings"]["min_score"] == 0.137 and "<td>nms_iou</td><td>0.61</td>" in result["page"]
-    (comparison := start_comparison(predictor, 0, batch)).add_all([batch], 0, "none", None)
-    comparison.write(tmp_path / "mapped.html", "", class_mapping=[("Auto", "car")])
+    (comparison := Comparison(predictor, batch, class_mapping=[("Auto", "car")])).add_all([batch])
+    comparison.write(tmp_path / "mapped.html", "")
     assert "<td>Auto</td><td>car</td>" in (tmp_path / "mapped.html").read_text()

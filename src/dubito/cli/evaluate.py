@@ -12,7 +12,7 @@ from dubito.cli.console import progress_bar
 from dubito.cli.labelled import DepthScale, SplitName, open_for
 from dubito.cli.options import Data, Model, ModelOptions, Overwrite, Seed, Smooth, keep_earlier, with_model_options
 from dubito.cli.sources import refuse_replacing_data
-from dubito.core.errors import DubitoError, needs
+from dubito.core.errors import DubitoError
 from dubito.core.files import check_writable, refuse_replacing, replacing, same_file
 
 
@@ -52,16 +52,14 @@ def evaluate(
         *_, progress = [stack.enter_context(progress_towards(each, processes)) for each in outputs]
         predictor = options.load(model)
         refuse_replacing(outputs, options.files_of(model))
-        if not predictor.task.has_likelihood:
-            with needs("pycocotools", "Mean average precision"):
-                import pycocotools  # noqa: F401, needed only at the end
+        predictor.task.judge().check_installed()
         examples = open_for(predictor, data, split, depth_scale)
         refuse_replacing_data(outputs, data, examples)
         with progress_bar("Evaluating") as advance:
             comparison = EvaluateJob(
                 predictor=predictor,
                 split=examples,
-                origin=[depth_scale, examples.class_names, examples.palette, examples.class_mapping],
+                origin={"depth_scale": depth_scale},
                 progress=progress,
                 processes=processes,
                 seed=seed,
@@ -71,17 +69,16 @@ def evaluate(
             ).run()
         if comparison is None:
             return
-        settings = {"smooth": smooth, "fps": fps, "depth_scale": depth_scale}
-        metrics = _as_json(comparison.result(examples.class_mapping, settings))
+        metrics = _as_json(comparison.result())
         for path in outputs:
             keep_earlier(path, overwrite)
         if json_file:
             with replacing(json_file) as partial:
                 partial.write_text(json.dumps(metrics, indent=1) + "\n")
         description = f"{model} on {data} {split or ''}: {predictor.describe()}"
-        comparison.write(report, description, examples.class_mapping, settings)
+        comparison.write(report, description)
         progress.forget()
-    print(*comparison.verdict(), sep="\n  ")
+    print(*metrics["verdict"], sep="\n  ")
     print(f"Open {report}")
 
 

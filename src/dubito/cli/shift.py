@@ -79,7 +79,7 @@ def shift(
 def _splits_for(
     predictors: dict[str, "Predictor"], data: Path, split: str | None, depth_scale: float | None
 ) -> dict[str, "Split"]:
-    if not all(each.task.has_likelihood for each in predictors.values()):
+    if any(each.task.finds_objects for each in predictors.values()):
         raise DubitoError("shift measures classes and values, not objects; use dubito evaluate on changed images.")
     splits = {name: open_for(each, data, split, depth_scale) for name, each in predictors.items()}
     if any(examples[0].image.shape[2:] != (3,) for examples in splits.values()):

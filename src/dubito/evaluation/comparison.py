@@ -1,97 +1,145 @@
-"""A predictor beside the plain model, with everything that the report shows."""
+"""A predictor beside the plain model, with a verdict and a report."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from dubito.calibration.classes import ClassCalibration
+from dubito.calibration.seen import count_known
 from dubito.core.batches import Batch
 from dubito.core.labels import known
-from dubito.core.noise_shapes import NOISE_SHAPES
-from dubito.core.prediction import Prediction
 from dubito.core.seeds import generator
-from dubito.evaluation.baseline import class_baseline, value_baseline
-from dubito.evaluation.beside_plain import BesidePlain
-from dubito.evaluation.objects import ObjectComparison
-from dubito.evaluation.pixels import SOFTENING, units_of
-from dubito.evaluation.predictions import Step, iter_predictions, predicted
+from dubito.data.images import to_uint8
+from dubito.evaluation.predictions import iter_predictions, predicted
 from dubito.evaluation.scorecard import Scorecard
 from dubito.evaluation.state import EvalState
-from dubito.metrics.objects import ObjectMetrics
-from dubito.metrics.regression import RegressionMetrics
 from dubito.predictor.predictor import Predictor
-from dubito.report import charts
-from dubito.report.overlay import Painter, value_range
-from dubito.report.verdict import Baseline
-from dubito.tasks.objects import ObjectTask
+from dubito.predictor.saving import settings_of
+from dubito.report.charts import Chart, plot_against_draws
+from dubito.report.page import write_page
+from dubito.report.verdict import Baseline, Conditions, table_rows, verdict
+from dubito.tasks.judges.base import Step
+from dubito.tasks.views.base import view_of
 from dubito.video.smoothing import Smoothing
 
 
-class Comparison(BesidePlain[Scorecard]):
-    def add_all(self, loader: Iterable[Any], first_number: int, smooth: str | Smoothing, fps: float | None) -> None:
-        for step in iter_predictions(self.predictor, loader, self.seed, smooth, fps):
-            self._add(step, first_number)
-            first_number += len(step.targets)
+class Comparison:
+    """Add every batch, or merge them into ``state``, before asking for any result.
 
-    def figures(self) -> list[charts.Chart]:
-        assert self.found.ours.metrics and self.found.plain.metrics
-        return (
-            charts.for_metrics(self.found.ours.metrics, self.found.plain.metrics, self.painter) + self._draws_figure()
+    Args:
+        first: It sets the colour scale of values, and is not added.
+        settings: What the figures depend on, beyond the predictor and the other arguments.
+        class_mapping: Each of the data's classes beside the model's.
+    """
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        first: Batch,
+        seed: int = 0,
+        smooth: str | Smoothing = "none",
+        fps: float | None = None,
+        settings: Mapping[str, object] | None = None,
+        class_mapping: Sequence[tuple[str, str]] = (),
+    ) -> None:
+        self.predictor, self.seed, self.smooth, self.fps, self.state = predictor, seed, smooth, fps, EvalState()
+        self._plain, self._judge, self._class_mapping = predictor.plain(), predictor.task.judge(), class_mapping
+        self._given = {"smooth": smooth if isinstance(smooth, str) else repr(smooth), "fps": fps, **(settings or {})}
+        value_range = predictor.task.view().fit_value_range(map(partial(predictor, seed=seed), [first.images]))
+        self._view = view_of(predictor, value_range)
+
+    def add_all(self, loader: Iterable[Any], number: int = 0) -> None:
+        """Batches that do not continue a clip that was added before. ``number`` is that of their first image."""
+        for step in iter_predictions(self.predictor, loader, self.seed, self.smooth, self.fps, number):
+            self._add(step)
+
+    def result(self) -> dict[str, Any]:
+        """Our metrics, with the plain model's under ``"plain"`` and, once calibrated, ``"plain_calibrated"``."""
+        (ours, plain), baseline = self._results, self._baseline
+        return ours | {
+            "plain": plain,
+            "plain_calibrated": {**baseline.figures, **baseline.fitted, "fitted_on": "the judged images"},
+            "verdict": self._verdict(),
+            "settings": self._settings(),
+            "class_mapping": [list(pair) for pair in self._class_mapping],
+        }
+
+    def write(self, path: Path, description: str) -> None:
+        write_page(
+            path,
+            "evaluation.html",
+            result=self.result(),
+            description=description,
+            rows=table_rows(*self._results, self._baseline.figures, self._judge.wording),
+            figures=self.figures(),
+            wording=self._judge.wording,
+            state=self.state,
         )
 
-    def _fit_baseline(self) -> Baseline:
-        if isinstance(metrics := self.found.ours.metrics, RegressionMetrics):
-            return value_baseline(self.found.pixels, NOISE_SHAPES[metrics.noise])
-        return class_baseline(self.found.pixels)
-
-    def _add(self, step: Step, first_number: int) -> None:
-        batch, prediction, targets, found = step.batch, step.prediction, step.targets, self.found
-        scores = found.ours.add(step)
-        self._count_known(batch)
-        found.plain.add(plain := replace(predicted(self._plain, batch, self.seed), motion=step.motion))
-        softened = partial(self._plain.variant(calibration=ClassCalibration(SOFTENING)), batch.images)
-        found.pixels.add(
-            units_of(batch, first_number), targets, step.unresized, plain.unresized, softened, first_number
-        )
-        # One image is right or wrong as a whole, so how sure the model was breaks the ties.
-        ties = np.zeros_like(scores.error) if prediction.map_size else 1e-3 / (1 + scores.uncertainty)
-        for index in range(len(targets)):
-            name = batch.sources[index] if batch.sources else f"Image {first_number + index}"
-            draw = partial(self._picture, batch.images[index], prediction, targets, index)
-            found.worst.offer(scores.error[index] * (1 - ties[index]), name, draw)
-            found.confidently_wrong.offer(scores.confident_error[index] * (1 + ties[index]), name, draw)
-        found.offer_sample(generator(first_number).random(), replace(batch, targets=targets).copy())
-
-    def _picture(self, image: Tensor, prediction: Prediction, targets: Tensor, index: int) -> np.ndarray | None:
-        if image.ndim != 3 or len(prediction.map_size) not in (0, 2):
-            return None
-        one = prediction.map(lambda values: values[index : index + 1])
-        return self.painter.judged(self.predictor.preprocess.picture(image), one, targets[index])
-
-    def _draws_figure(self) -> list[charts.Chart]:
+    def figures(self) -> list[Chart]:
+        charts = self._judge.charts(self.state.ours.metrics, self.state.plain.metrics, self._view)
         counts = sorted({min(2**power, self.predictor.samples) for power in range(7)})
-        labelled = [batch for _, batch in sorted(self.found.sample) if known(batch.labels()).any()]
-        if len(counts) == 1 or not labelled:
-            return []
+        labelled = [batch for _, batch in sorted(self.state.sample) if known(batch.labels()).any()]
+        if len(counts) > 1 and labelled:
+            results = {count: self._measured(self.predictor.variant(samples=count), labelled) for count in counts}
+            plain = self._measured(self._plain, labelled)
+            for key, title in self._judge.against_draws.items():
+                by_draws = {count: result[key] for count, result in results.items()}
+                plot_against_draws(charts, title, by_draws, plain[key], int(plain["images"]))
+        return charts
 
-        def metrics(predictor: Predictor) -> dict[str, float]:
-            scorecard = Scorecard(softmax_only=True)
-            for batch in labelled:
-                scorecard.add(predicted(predictor, batch, self.seed))
-            return scorecard.result()
+    def _add(self, step: Step) -> None:
+        batch, state = step.batch, self.state
+        scores = state.ours.add(step)
+        plain = replace(predicted(self._plain, batch, self.seed), number=step.number, motion=step.motion)
+        state.plain.add(plain)
+        self._judge.sample(state.pixels, step, plain, lambda each: self._plain.variant(calibration=each)(batch.images))
+        calibrated_on = self._judge.risk_learned_on(self.predictor.calibration)
+        state.seen_before += count_known(batch.images, self.predictor.trained_on, calibrated_on)
+        # One image is right or wrong as a whole, so how sure the model was breaks the ties.
+        ties = np.nan_to_num(1e-3 / (1 + scores.uncertainty)) * (not step.prediction.map_size)
+        for index in range(len(step.targets)):
+            name = batch.sources[index] if batch.sources else f"Image {step.number + index}"
+            draw = partial(self._picture, step, index)
+            state.worst.offer(scores.error[index] * (1 - ties[index]), name, draw)
+            state.confidently_wrong.offer(scores.confident_error[index] * (1 + ties[index]), name, draw)
+        if self._judge.against_draws:
+            state.offer_sample(generator(step.number).random(), replace(batch, targets=step.targets).copy())
 
-        by_draws = {count: metrics(self.predictor.variant(samples=count)) for count in counts}
-        return charts.against_draws(by_draws, metrics(self._plain))
+    def _picture(self, step: Step, index: int) -> np.ndarray | None:
+        if step.batch.images.ndim != 4 or len(step.prediction.map_size) not in (0, 2):
+            return None
+        image = to_uint8(self.predictor.preprocess.picture(step.batch.images[index]))
+        return self._view.overlay(image, self._judge.example(step.prediction, index), step.targets[index])
 
+    def _measured(self, predictor: Predictor, batches: Sequence[Batch]) -> dict[str, float]:
+        scorecard = Scorecard(is_plain=True)  # the draws' own scores are not needed
+        for batch in batches:
+            scorecard.add(predicted(predictor, batch, self.seed))
+        return scorecard.result()
 
-def start_comparison(predictor: Predictor, seed: int, first: Batch) -> BesidePlain[Any]:
-    """With nothing added. The ``first`` batch sets the colour scale of values."""
-    scale = value_range(predictor(first.images, seed=seed)) if predictor.task.name == "regression" else None
-    painter = Painter(predictor.class_names, predictor.palette, scale)
-    if isinstance(predictor.task, ObjectTask):
-        return ObjectComparison(predictor, seed, painter, EvalState(ObjectMetrics(), ObjectMetrics()))
-    return Comparison(predictor, seed, painter, EvalState(Scorecard(), Scorecard(softmax_only=True)))
+    def _verdict(self) -> list[str]:
+        (ours, plain), calibration = self._results, self.predictor.calibration
+        trained, calibrated = self.state.seen_before / ours["images"]
+        conditions = Conditions(calibration.coverage if calibration else None, trained > 0.5, calibrated > 0.25)
+        findings = self._judge.findings(ours, plain, self._baseline)
+        return verdict(findings, ours, self._baseline, conditions, self._judge.wording)
+
+    def _settings(self) -> dict[str, object]:
+        saved = settings_of(self.predictor)
+        settings = {part: saved[part]["name"] for part in ("task", "method")}
+        settings |= self._judge.settings(saved["task"]["options"], self.predictor.model) | saved["method"]["options"]
+        settings |= {"samples": self.predictor.samples, "seed": self.seed}
+        settings |= {name: saved.get(name) for name in ("precision", "tile", "label_numbering")}
+        return {name: each for name, each in (settings | saved["preprocess"] | self._given).items() if each is not None}
+
+    @cached_property
+    def _baseline(self) -> Baseline:
+        return self._judge.baseline(self.state.ours.metrics, self.state.plain.metrics, self.state.pixels)
+
+    @cached_property
+    def _results(self) -> tuple[dict[str, float], dict[str, float]]:
+        return self.state.ours.result(), self.state.plain.result()

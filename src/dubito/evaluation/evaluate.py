@@ -8,10 +8,10 @@ from typing import Any
 
 from dubito.core.batches import batches_of
 from dubito.core.files import check_writable, keep_earlier
-from dubito.evaluation.predictions import check_smoothing, iter_predictions
+from dubito.evaluation.comparison import Comparison
+from dubito.evaluation.predictions import iter_predictions
 from dubito.evaluation.scorecard import Scorecard
 from dubito.predictor.predictor import Predictor
-from dubito.tasks.objects import ObjectTask
 from dubito.video.smoothing import Smoothing
 
 
@@ -34,24 +34,16 @@ def evaluate(
             under ``"plain"``, and with a temperature under ``"plain_calibrated"``.
         overwrite: Replace a file that is at ``report``. Otherwise it is kept under a numbered name.
     """
-    check_smoothing(predictor, smooth)
     if report is not None:
-        from dubito.evaluation.comparison import start_comparison
-
         check_writable(report := Path(report), "file")
         batches = batches_of(loader)
-        comparison = start_comparison(predictor, seed, first := next(batches))
-        comparison.add_all(chain([first], batches), 0, smooth, fps)
-        settings = {"smooth": smooth if isinstance(smooth, str) else repr(smooth), "fps": fps}
-        result = comparison.result(settings=settings)
+        comparison = Comparison(predictor, first := next(batches), seed, smooth, fps)
+        comparison.add_all(chain([first], batches))
+        result = comparison.result()
         if not overwrite:
             keep_earlier(report)
-        comparison.write(report, predictor.describe(), settings=settings)
+        comparison.write(report, predictor.describe())
         return result
-    if isinstance(predictor.task, ObjectTask):
-        from dubito.evaluation.objects import judge_objects
-
-        return judge_objects(predictor, loader, seed)
     scorecard = Scorecard()
     for step in iter_predictions(predictor, loader, seed, smooth, fps):
         scorecard.add(step)

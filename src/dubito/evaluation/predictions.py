@@ -1,61 +1,42 @@
 """Going through labelled batches, as independent images or as the frames of clips."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from dubito.core.batches import Batch, batches_of
 from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.stream import follows
-from dubito.tasks.objects import ObjectTask
-from dubito.tasks.targets import checked_targets
+from dubito.tasks.judges.base import Step
 from dubito.video.motion import DisFlow, Motion, motion_frame
 from dubito.video.smoothing import Smoothing
 
 
-@dataclass(frozen=True)
-class Step:
-    """A batch and its prediction. ``motion`` leads back to the step before, if that is the same scene.
-
-    Attributes:
-        prediction: At the size of the ``targets``, and ``unresized`` at the working size.
-    """
-
-    batch: Batch
-    prediction: Prediction
-    unresized: Prediction
-    targets: Tensor
-    motion: Motion | None = None
-
-
 def predicted(predictor: Predictor, batch: Batch, seed: int, **options: Any) -> Step:
-    """With the prediction at the size of the targets."""
     return _step(predictor, batch, predictor(batch.images, seed=seed, **options))
 
 
-def check_smoothing(predictor: Predictor, smooth: str | Smoothing) -> None:
-    if isinstance(predictor.task, ObjectTask) and smooth != "none":
-        raise DubitoError("Objects are not smoothed over time; use smooth='none', or --smooth none.")
-
-
 def iter_predictions(
-    predictor: Predictor, loader: Iterable[Any], seed: int, smooth: str | Smoothing, fps: float | None
+    predictor: Predictor, loader: Iterable[Any], seed: int, smooth: str | Smoothing, fps: float | None, number: int = 0
 ) -> Iterator[Step]:
+    """A step for each batch, or for each frame where the images have times. ``number`` is that of the first image."""
+    if smooth != "none" and predictor.task.finds_objects:
+        raise DubitoError("Objects are not smoothed over time; use smooth='none', or --smooth none.")
     stream, flow = predictor.start_stream(smooth=smooth, fps=30 if fps is None else fps, seed=seed), DisFlow()
-    seen, last_clip, last_time, last_picture = 0, None, 0.0, np.empty(0)
+    first, last_clip, last_time, last_picture = number, None, 0.0, np.empty(0)
     for batch in batches_of(loader):
-        if fps is None and (batch.times is None or None in batch.times):
+        if predictor.task.finds_objects or (fps is None and (batch.times is None or None in batch.times)):
             if smooth != "none":
                 raise DubitoError("Smoothing needs the time of each frame, and this data has none; give its fps.")
-            yield predicted(predictor, batch, seed)
+            yield replace(predicted(predictor, batch, seed), number=number)
+            number += len(batch.images)
             continue
-        for frame, clip, time in _frames(batch, seen, fps):
+        for frame, clip, time in _frames(batch, number - first, fps):
             if clip != last_clip:
                 stream.reset()
             step, motion = _step(predictor, frame, stream.step(frame.images, time)), None
@@ -64,9 +45,8 @@ def iter_predictions(
                 if clip == last_clip and follows(time - last_time) and picture.shape == last_picture.shape:
                     motion = Motion(last_picture, picture, flow)
                 last_picture = picture
-            yield replace(step, motion=None if motion is None or motion.is_cut() else motion)
-            last_clip, last_time = clip, time
-        seen += len(batch.images)
+            yield replace(step, number=number, motion=None if motion is None or motion.is_cut() else motion)
+            last_clip, last_time, number = clip, time, number + 1
 
 
 def _frames(batch: Batch, seen: int, fps: float | None) -> Iterator[tuple[Batch, object, float]]:
@@ -80,5 +60,6 @@ def _frames(batch: Batch, seen: int, fps: float | None) -> Iterator[tuple[Batch,
 
 
 def _step(predictor: Predictor, batch: Batch, prediction: Prediction) -> Step:
-    targets = checked_targets(predictor.task, batch, prediction)
-    return Step(batch, prediction.resized(targets.shape[-len(prediction.map_size) :]), prediction, targets)
+    judge = predictor.task.judge()
+    resized, targets = judge.aligned(batch, prediction)
+    return Step(judge, batch, resized, prediction, targets)

@@ -11,7 +11,6 @@ import torch
 from dubito.core.files import replacing
 from dubito.core.float64 import near_float64
 from dubito.core.labels import known
-from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from dubito.core.seeds import generator
 from dubito.data.corruptions import CORRUPTIONS
 from dubito.data.images import to_float, to_uint8
@@ -20,11 +19,11 @@ from dubito.data.layouts.listing import SHIFT_TABLE
 from dubito.data.loader import batched
 from dubito.evaluation.predictions import predicted
 from dubito.predictor.predictor import Predictor
-from dubito.report.animation import Thumbnail, animation, contact_sheet
+from dubito.report.animation import Thumbnail, animation, contact_sheet, shrunk
 from dubito.report.charts import Chart, chart
-from dubito.report.overlay import Painter
 from dubito.report.page import data_uri, write_page
 from dubito.report.table import write_csv
+from dubito.tasks.views.base import view_of
 
 REPORT, TABLE = "report.html", SHIFT_TABLE
 _ANIMATED = 4
@@ -87,36 +86,23 @@ def _measure(
 ) -> tuple[dict[str, float], list[Thumbnail]]:
     sums: dict[str, float] = defaultdict(float)
     thumbnails: list[Thumbnail] = []
-    painter, labelled, seen = Painter(predictor.class_names, predictor.palette), 0, 0
+    judge, view, labelled, seen = predictor.task.judge(), view_of(predictor), 0, 0
     animated = set(np.linspace(0, count - 1, _ANIMATED).round().astype(int).tolist())
     for batch, members in batched(examples, predictor.prepare):
         step = predicted(predictor, batch, seed, variance=True)
         prediction, targets = step.prediction, step.targets
         mask = known(targets)
-        errors = _errors(prediction, targets)
-        for name, values in {"error": errors, **_doubts(prediction)}.items():
+        errors = judge.errors(prediction, targets)
+        for name, values in {"error": errors, **judge.doubts(prediction)}.items():
             sums[name] += float(near_float64(values[mask]).sum(dtype=torch.float64))
         labelled += int(mask.sum())
         for index in (index for index in range(len(members)) if seen + index in animated):
             error = float(errors[index][mask[index]].mean())
-            one = prediction.map(lambda values, index=index: values[index : index + 1])  # type: ignore[misc]
+            small = view.thumbnail(shrunk(to_uint8(members[index].image)), judge.example(prediction, index), error)
             allowed = _WRONG_FACTOR * (clean[len(thumbnails)].error if clean else error) if prediction.map_size else 0
-            thumbnails.append(Thumbnail.of(to_uint8(members[index].image), one, error, not error > allowed, painter))
+            thumbnails.append(Thumbnail(*small, error, not error > allowed))
         seen += len(members)
     return {name: total / labelled if labelled else np.nan for name, total in sums.items()}, thumbnails
-
-
-def _errors(prediction: Prediction, targets: torch.Tensor) -> torch.Tensor:
-    if isinstance(prediction, RegressionPrediction):
-        return (prediction.mean - targets).abs()
-    assert isinstance(prediction, ClassPrediction)
-    return (prediction.labels != targets).float()
-
-
-def _doubts(prediction: Prediction) -> dict[str, torch.Tensor]:
-    if isinstance(prediction, ClassPrediction):
-        return prediction.scores() | {"variation_ratio": prediction.variation_ratio, "variance": prediction.variance}
-    return prediction.scores()
 
 
 def _charts(points: Sequence[Point], measures: Sequence[str]) -> list[Chart]:

@@ -1,9 +1,11 @@
 """All that a comparison has gathered so far, in a form that is merged and kept on disk."""
 
 import heapq
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Self
 
 import numpy as np
 import torch
@@ -11,56 +13,64 @@ import torch
 from dubito.core.batches import Batch
 from dubito.core.files import replacing
 from dubito.core.reservoir import KeyedSample
-from dubito.evaluation.gallery import Exhibit, Gallery
-from dubito.evaluation.pixels import PixelSample
-from dubito.evaluation.scorecard import ImageScores, Scorecard
-from dubito.metrics.calibration import CalibrationHistogram
-from dubito.metrics.classes import ClassMetrics
-from dubito.metrics.coco import MeanAveragePrecision
-from dubito.metrics.confusion import GroupedCounts
-from dubito.metrics.objects import ObjectMetrics
-from dubito.metrics.patches import PatchHistogram
-from dubito.metrics.pdq import PDQ
-from dubito.metrics.regression import RegressionMetrics
-from dubito.metrics.scores import Rankings, ScoreHistogram
-from dubito.metrics.tally import Tally
+from dubito.evaluation.scorecard import Scorecard
+from dubito.report.page import embedded
+from dubito.tasks.judges.base import Judge
+from dubito.tasks.judges.pixels import PixelSample
 from dubito.tasks.targets import LabelCheck
 from dubito.video.flicker import Flicker
 
-_SAMPLE_VALUES = 6_000_000
+_SAMPLE_VALUES, _SHOWN = 6_000_000, 6
 
 
-class _Metrics(Protocol):
-    def result(self) -> dict[str, float]: ...
+@dataclass(frozen=True, order=True)
+class Exhibit:
+    badness: float
+    name: str
+    picture: str = field(compare=False)
 
-    def merge(self, other: Self) -> object: ...
 
+class Gallery:
+    """The few worst images, each of which is drawn only if it makes the list."""
 
-Metrics = TypeVar("Metrics", bound=_Metrics)
+    def __init__(self) -> None:
+        self._heap: list[Exhibit] = []
+
+    def offer(self, badness: float, name: str, draw: Callable[[], np.ndarray | None]) -> None:
+        if badness > 0 and (len(self._heap) < _SHOWN or Exhibit(badness, name, "") > self._heap[0]):
+            picture = draw()
+            self._add(Exhibit(float(badness), name, "" if picture is None else embedded(picture)))
+
+    def merge(self, other: "Gallery") -> None:
+        for exhibit in other._heap:
+            self._add(exhibit)
+
+    def _add(self, exhibit: Exhibit) -> None:
+        (heapq.heappush if len(self._heap) < _SHOWN else heapq.heappushpop)(self._heap, exhibit)
+
+    def worst_first(self) -> list[Exhibit]:
+        return sorted(self._heap, reverse=True)
 
 
 @dataclass
-class EvalState(Generic[Metrics]):
+class EvalState:
     """Our metrics and the plain model's, with the images that the report shows.
 
     Attributes:
         sample: A few batches, each with its random key, on which the number of draws is varied.
         starts: The number of the first example in each run of them that has been added.
-        trained_on: How many of the images were given to ``fit``, and ``risk_learned_on`` how many to ``calibrate``.
+        seen_before: How many of the images were given to ``fit``, and how many to ``calibrate``.
         pixels: For the plain model's temperature, and to tell gains from chance.
-        check: Of a detector's labels. A scorecard has its own.
     """
 
-    ours: Metrics
-    plain: Metrics
+    ours: Scorecard = field(default_factory=Scorecard)
+    plain: Scorecard = field(default_factory=lambda: Scorecard(is_plain=True))
     worst: Gallery = field(default_factory=Gallery)
     confidently_wrong: Gallery = field(default_factory=Gallery)
     sample: list[tuple[float, Batch]] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
-    trained_on: int = 0
-    risk_learned_on: int = 0
+    seen_before: np.ndarray = field(default_factory=lambda: np.zeros(2))
     pixels: PixelSample = field(default_factory=PixelSample)
-    check: LabelCheck = field(default_factory=LabelCheck)
 
     def offer_sample(self, key: float, batch: Batch) -> None:
         heapq.heappush(self.sample, (key, batch))
@@ -73,26 +83,23 @@ class EvalState(Generic[Metrics]):
         self.worst.merge(other.worst)
         self.confidently_wrong.merge(other.confidently_wrong)
         self.starts += other.starts
-        self.trained_on += other.trained_on
-        self.risk_learned_on += other.risk_learned_on
+        self.seen_before += other.seen_before
         self.pixels.merge(other.pixels)
-        self.check.merge(other.check)
         for key, batch in other.sample:
             self.offer_sample(key, batch)
 
 
-# Loading builds these plain records and tensors, and refuses anything else.
-_HELD: list = [EvalState, Batch, Gallery, Exhibit, Scorecard, ImageScores, Flicker, Tally, Rankings, ScoreHistogram]
-_HELD += [ClassMetrics, CalibrationHistogram, GroupedCounts, PatchHistogram, RegressionMetrics, LabelCheck]
-_HELD += [ObjectMetrics, MeanAveragePrecision, PDQ, np.ndarray, np.dtype, np.dtypes.Float64DType]
-_HELD += [PixelSample, KeyedSample, np.empty(0).__reduce__()[0]]
-
-
-def write_state(path: Path, findings: EvalState) -> None:
+def write_state(path: Path, state: EvalState) -> None:
     with replacing(path) as partial:
-        torch.save(findings, partial)
+        torch.save(state, partial)
 
 
-def read_state(path: Path) -> EvalState:
-    with torch.serialization.safe_globals(_HELD):
+def read_state(path: Path, judge: Judge) -> EvalState:
+    """It builds only tensors, arrays and the classes that hold metrics, so that a file cannot run code."""
+    allowed: list = [EvalState, Batch, Gallery, Exhibit, Scorecard, Flicker, LabelCheck, PixelSample, KeyedSample]
+    allowed += [np.ndarray, np.dtype, np.dtypes.Float64DType, np.empty(0).__reduce__()[0], *judge.saved_classes]
+    for name, module in list(sys.modules.items()):
+        if name.startswith("dubito.metrics."):
+            allowed += [each for each in vars(module).values() if isinstance(each, type) and each.__module__ == name]
+    with torch.serialization.safe_globals(allowed):
         return torch.load(path, "cpu", weights_only=True)

@@ -2,21 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dubito.core.files import replacing
-from dubito.core.objects import ObjectPrediction
 from dubito.jobs.annotations import Annotations
 from dubito.jobs.journal import Entry, Row
-from dubito.jobs.results import DETECTIONS, IDS, PROOFREADING, UNLISTED
-from dubito.metrics.coco import coco_box, run_lengths
-from dubito.objects.proofreading import likely_mistakes
-from dubito.predictor.predictor import Predictor
 from dubito.report.table import write_csv
+from dubito.tasks.views.objects import DETECTIONS, IDS, PROOFREADING, UNLISTED
 
-_SCORES = ("semantic", "spatial", "count", "hybrid", "total", "aleatoric", "epistemic", "risk")
 _NO_CATEGORY = -1
 
 
@@ -32,33 +27,6 @@ class Numbering:
     names: dict[int, str]
     annotations: Annotations | None = None
     category_ids: dict[int, Any] | None = None
-
-
-def own_id(predictor: Predictor, label: int) -> int:
-    ids = getattr(predictor.task, "category_ids", None)
-    return ids[label] if ids else label
-
-
-def listed(found: ObjectPrediction, predictor: Predictor) -> dict[str, list[dict[str, Any]]]:
-    """One image's ``detections`` and, for instances, its ``mistakes``, as JSON values."""
-    names, entries = predictor.class_names, []
-    columns = {name: values.tolist() for name in _SCORES if (values := getattr(found, name)) is not None}
-    scores, stds = found.confidence.tolist(), found.box_std.tolist()
-    for index, label in enumerate(found.labels.tolist()):
-        entry: dict[str, Any] = {
-            "category_id": own_id(predictor, label),
-            **({"name": names[label]} if names else {}),
-        }
-        entry |= {"bbox": coco_box(found.boxes[index]), "score": scores[index]}  # rounding would change the AP
-        entry |= {"box_std": [round(each, 4) for each in stds[index]]}
-        entry |= {name: round(values[index], 6) for name, values in columns.items()}
-        if found.mask_patches is not None:
-            entry["segmentation"] = run_lengths(found.mask_of(index) >= 0.5)
-        entries.append(entry)
-    has_masks = found.mask_patches is not None
-    return {"detections": entries} | (
-        {"mistakes": [asdict(each) for each in likely_mistakes(found)]} if has_masks else {}
-    )
 
 
 def write_detections(folder: Path, entries: Callable[[], Iterator[Entry]], numbering: Numbering) -> None:

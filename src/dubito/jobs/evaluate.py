@@ -9,15 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from dubito.core.objects import Objects
 from dubito.core.processes import Processes
 from dubito.data.layouts import Split
 from dubito.data.layouts.split import Record
 from dubito.data.loader import SplitLoader
-from dubito.evaluation.beside_plain import BesidePlain
-from dubito.evaluation.comparison import start_comparison
+from dubito.evaluation.comparison import Comparison
 from dubito.evaluation.state import read_state, write_state
 from dubito.jobs.progress import Progress
 from dubito.predictor.predictor import Predictor
@@ -38,7 +36,7 @@ class EvaluateJob:
 
     predictor: Predictor
     split: Split
-    origin: object
+    origin: dict[str, object]
     progress: Progress
     processes: Processes
     seed: int
@@ -46,13 +44,13 @@ class EvaluateJob:
     fps: float | None
     on_progress: Callable[[float, float], None]
 
-    def run(self) -> BesidePlain[Any] | None:
+    def run(self) -> Comparison | None:
         """The first process gets the whole comparison."""
         folder, done = self.processes.from_first(self._begin)
         self.processes.check_shared(self.progress.folder)
         own, comparison = folder / f"{self.processes.rank:06d}.pt", self._blank()
         if own.exists():
-            comparison.found.merge(read_state(own))
+            comparison.state.merge(read_state(own, self.predictor.task.judge()))
         stretches = self.processes.block_of(list(self._stretches()))
         save_at = _next_save(time.monotonic())
         for stretch in (each for each in stretches if each.start not in done):
@@ -61,34 +59,36 @@ class EvaluateJob:
                 self.on_progress(before + read, stretches[-1].stop - stretches[0].start)
 
             loader = SplitLoader(self.split.subset(stretch), self.predictor.prepare, report)
-            comparison.add_all(loader, stretch.start, self.smooth, self.fps)
-            comparison.found.starts.append(stretch.start)
+            comparison.add_all(loader, stretch.start)
+            comparison.state.starts.append(stretch.start)
             if (now := time.monotonic()) > save_at:
-                write_state(own, comparison.found)
+                write_state(own, comparison.state)
                 save_at = _next_save(now)
         if not self.processes.is_first:
-            write_state(own, comparison.found)
+            write_state(own, comparison.state)
         self.processes.gathered(None)
         if not self.processes.is_first:
             return None
         for path in sorted(set(folder.glob("*.pt")) - {own}):
-            comparison.found.merge(read_state(path))
+            comparison.state.merge(read_state(path, self.predictor.task.judge()))
         return comparison
 
-    def _blank(self) -> BesidePlain[Any]:
-        return start_comparison(
-            self.predictor, self.seed, next(iter(SplitLoader(self.split.subset([0]), self.predictor.prepare)))
+    def _blank(self) -> Comparison:
+        first = next(iter(SplitLoader(self.split.subset([0]), self.predictor.prepare)))
+        return Comparison(
+            self.predictor, first, self.seed, self.smooth, self.fps, self.origin, self.split.class_mapping
         )
 
     def _begin(self) -> tuple[Path, set[int]]:
         """The folder for this very work, and where the stretches start that an earlier run of it has finished."""
         work = [fingerprint_of(self.predictor), self.seed, self.smooth, self.fps, self.origin]
+        work += [self.split.class_names, self.split.palette, self.split.class_mapping]
         for record in self.split.records:
             # Objects come from files that only their layout knows, so they stand for themselves.
             target = _digest(self.split.target_of(record)) if callable(record.target) else record.target
             work.append([_stamp(record.source), _stamp(target), record.clip, record.time])
         folder = self.progress.folder_for(work)
-        return folder, {start for path in list(folder.glob("*.pt")) for start in _starts_in(path)}
+        return folder, {start for path in list(folder.glob("*.pt")) for start in _starts_in(path, self.predictor)}
 
     def _stretches(self) -> Iterator[range]:
         """Runs of examples that depend on no others, and are the same for any number of processes."""
@@ -99,11 +99,11 @@ class EvaluateJob:
         yield range(start, len(self.split))
 
 
-def _starts_in(path: Path) -> list[int]:
+def _starts_in(path: Path, predictor: Predictor) -> list[int]:
     """A damaged file is removed, and its work done again."""
     with suppress(Exception), zipfile.ZipFile(path) as archive:  # damage may show as an error of any kind
         if archive.testzip() is None:  # torch writes checksums, but does not read them
-            return read_state(path).starts
+            return read_state(path, predictor.task.judge()).starts
     path.unlink()
     return []
 

@@ -13,28 +13,30 @@ from PIL import Image
 from dubito.core.background import done_behind
 from dubito.core.errors import DubitoError
 from dubito.core.files import replacing
-from dubito.core.objects import SURE, ObjectPrediction
 from dubito.core.opencv import cv2
-from dubito.core.prediction import ClassPrediction, Prediction
+from dubito.core.prediction import Prediction
 from dubito.data.class_matching import ModelClasses
+from dubito.data.images import to_uint8
 from dubito.data.layouts.listing import NIFTI_MAPS, OVERLAY_MARK
 from dubito.data.video import Frame, VideoReader, VideoWriter
-from dubito.data.volumes import Pixels, nifti_like, size_of
+from dubito.data.volumes import Pixels, Volume, nifti_like, size_of
 from dubito.jobs.annotations import find_annotations
-from dubito.jobs.arrays import arrays
-from dubito.jobs.detections import Numbering, listed, own_id
+from dubito.jobs.detections import Numbering
 from dubito.jobs.failures import HOPELESS_START
 from dubito.jobs.job import Job, Pending, is_lead_in
 from dubito.jobs.journal import Entry, Row
-from dubito.jobs.results import DETECTIONS, UNLISTED, ResultsFolder, map_names, picture_name
+from dubito.jobs.results import ResultsFolder, map_names, picture_name
 from dubito.jobs.select_engine import first_pixels, readable
 from dubito.jobs.summary import write_summary
 from dubito.predictor.inputs import read_for, run_on
 from dubito.predictor.saving import fingerprint_of
 from dubito.predictor.stream import Stream
-from dubito.report.overlay import Painter, value_range
+from dubito.report.panels import captioned
+from dubito.tasks.views.base import View, view_of
+from dubito.tasks.views.objects import DETECTIONS, UNLISTED
 
 _LEAD_IN = 20  # frames, after which the default smoothing keeps at most 1% of its start, at 30 a second
+_ANY_IMAGE = (1, 3, 8, 8)
 _KEPT = "The earlier results are as they were."
 
 
@@ -80,10 +82,10 @@ class PredictJob(Job):
     def do_image(self, entry: Entry) -> None:
         pixels = read_for(self.predictor, entry.source)
         prediction, _ = self.predicted(pixels)
-        picture = self._painter(pixels, prediction)
+        picture = self._picture(pixels, prediction)
         self.record(entry)
         if entry.has_maps:
-            self._write_maps(entry, arrays(prediction, prediction.size_for(size_of(pixels))))
+            self._write_maps(entry, prediction, prediction.size_for(size_of(pixels)))
         with replacing(self.results.path / picture_name(entry)) as path:
             Image.fromarray(picture).save(path, "JPEG", quality=90, comment=OVERLAY_MARK)
         entry.rows.append({"frame": 0, **self._row(prediction, pixels)})
@@ -93,7 +95,7 @@ class PredictJob(Job):
             # Parts are joined as they are, so all their pictures keep the size of the video's first frame.
             image = frame.image if frame.image.shape[:2] == size else cv2.resize(frame.image, size[::-1])
             start = entry.rows[0]["time"] if entry.rows else frame.time
-            writer.write(self._painter(image, prediction), frame.time - start)
+            writer.write(self._picture(image, prediction), frame.time - start)
             entry.rows.append({"frame": frame.index, "time": frame.time, **self._row(prediction, frame.image)})
 
         self.record(entry)
@@ -127,7 +129,7 @@ class PredictJob(Job):
 
     @property
     def _smooths(self) -> bool:
-        has_maps = self.predictor.task.name in ("segmentation", "regression")
+        has_maps = self.predictor.task.is_dense(_ANY_IMAGE, _ANY_IMAGE)
         return self.smooth != "none" and (has_maps or self.smooth != "flow")
 
     @cached_property
@@ -135,9 +137,9 @@ class PredictJob(Job):
         """One for all videos, so that the model is frozen once."""
         return self.predictor.start_stream(smooth=self.smooth, seed=self.seed)
 
-    @cached_property
-    def _painter(self) -> Painter:
-        return Painter(self.predictor.class_names, self.predictor.palette, self.results.state.get("value_range"))
+    @property
+    def _view(self) -> View:
+        return view_of(self.predictor, self.results.state.get("value_range"))
 
     def _begin(self, entries: Sequence[Entry], overwrite: bool) -> list[Pending]:
         settings = fingerprint_of(self.predictor) | {"seed": self.seed, "smooth": self.smooth}
@@ -146,21 +148,21 @@ class PredictJob(Job):
         self.results.check(entries, settings, overwrite, chain(self.model_files, filter(None, [named])))
         if overwrite and self.results.has_results():
             self._rehearse(entries, must_read=not holds)
-        if not self.predictor.task.has_likelihood:
+        if DETECTIONS in self._view.tables:
             self._numbering = self._number(entries, list(self.results.known()) if holds else [], named)
         elif named:
             raise DubitoError(f"--annotations is for detectors, not for {self.predictor.task.name}; leave it out.")
         pending = self.results.begin(entries, settings, overwrite)
         if named:
             self.results.remember(annotations=str(named.absolute() if named.is_file() else named))
-        if self.predictor.task.name == "regression" and "value_range" not in self.results.state:
-            for pixels in islice(readable(self.predictor, entries), 1):
-                self.results.remember(value_range=value_range(run_on(self.predictor, pixels, self.request(pixels))))
+        predictions = (run_on(self.predictor, each, self.request(each)) for each in readable(self.predictor, entries))
+        if not self._view.value_range and (value_range := self._view.fit_value_range(predictions)):
+            self.results.remember(value_range=value_range)
         return pending
 
     def _number(self, entries: Sequence[Entry], earlier: Sequence[Entry], named: Path | None) -> Numbering:
         predictor, inputs = self.predictor, {entry.stamp[0]: entry for entry in (*earlier, *entries)}
-        own = Numbering({own_id(predictor, label): name for label, name in enumerate(predictor.class_names or ())})
+        own = Numbering({self._view.class_id(label): name for label, name in enumerate(predictor.class_names or ())})
         annotations = find_annotations(list(inputs.values()), named)
         if not annotations or (pixels := next(readable(predictor, entries), None)) is None:
             return own
@@ -175,7 +177,7 @@ class PredictJob(Job):
         self.notes.append(f"{DETECTIONS} has the ids of {annotations.file}.")
         if unlisted := len(inputs) - len(annotations.image_ids):
             self.notes.append(f"That file lacks {unlisted:,} of the inputs, whose detections are in {UNLISTED}.")
-        return Numbering(own.names, annotations, {own_id(predictor, label): id for label, id in ids.items()})
+        return Numbering(own.names, annotations, {self._view.class_id(label): id for label, id in ids.items()})
 
     def _rehearse(self, entries: Sequence[Entry], must_read: bool) -> None:
         """Earlier results go only once the model and its options have worked, on an image and on a video."""
@@ -207,8 +209,8 @@ class PredictJob(Job):
     def _try(self, start: Pixels | list[Frame]) -> None:
         if isinstance(start, list):
             deque(self._predictions(iter(start)), maxlen=0)
-        elif isinstance(found := run_on(self.predictor, start, self.request(start)), ObjectPrediction):
-            listed(found, self.predictor)
+        else:
+            self._row(run_on(self.predictor, start, self.request(start)), start)
 
     def _finish(self, pending: Sequence[Pending]) -> None:
         for name in self.journal.names():
@@ -221,23 +223,31 @@ class PredictJob(Job):
             for each in stopped
             if each and each.source not in self.failures.by_source
         ]
-        write_summary(self.results, f"{self.model_name}: {self.predictor.describe()}", notices, self._numbering)
+        description = f"{self.model_name}: {self.predictor.describe()}"
+        write_summary(self.results, self._view.unit, description, notices, self._numbering)
 
-    def _write_maps(self, entry: Entry, maps: dict[str, np.ndarray]) -> None:
+    def _write_maps(self, entry: Entry, prediction: Prediction, size: Sequence[int]) -> None:
+        maps = {name: values.cpu().numpy() for name, values in self._view.arrays(prediction, size).items()}
         archive, *in_space = (self.results.path / name for name in map_names(entry))
         with replacing(archive) as path, path.open("wb") as file:
             np.savez(file, **maps)  # type: ignore[arg-type]
         for target, name in zip(in_space, NIFTI_MAPS, strict=False):
-            values = maps.get("labels", maps.get("mean")) if name == "prediction" else maps.get(name)
+            values = maps.get(self._view.answer if name == "prediction" else name)
             if values is not None and values.ndim >= 3:
                 with replacing(target) as path:
                     path.write_bytes(nifti_like(entry.source, np.moveaxis(values, 0, 3) if values.ndim > 3 else values))
 
     def _row(self, prediction: Prediction, pixels: Pixels) -> Row:
-        row: Row = {name: values.item() for name, values in prediction.image_scores().items()}
-        if isinstance(prediction, ObjectPrediction):
-            row |= {"objects": int((prediction.confidence >= SURE).sum())}
-            row |= listed(prediction.resized(size_of(pixels)), self.predictor)
-        if isinstance(prediction, ClassPrediction) and not prediction.map_size:
-            row |= {"label": self._painter.name(int(prediction.labels)), "confidence": prediction.confidence.item()}
-        return row
+        return self._view.row(prediction, size_of(pixels))
+
+    def _picture(self, pixels: Pixels, prediction: Prediction) -> np.ndarray:
+        """A volume is shown by its least sure slice."""
+        if not isinstance(pixels, Volume):
+            return self._view.overlay(to_uint8(pixels), prediction)
+        index, axis = len(pixels) // 2, pixels.slice_axis - 3
+        if prediction.map_size:
+            doubts = prediction.total.movedim(axis, 0).flatten(1).mean(1)
+            worst = int(doubts.argmax())
+            index = int((worst + 0.5) * len(pixels) / len(doubts))
+            prediction = prediction.map(lambda maps: maps.select(axis, worst))
+        return captioned(self._picture(pixels.picture(index), prediction), f"Slice {index} of 0 to {len(pixels) - 1}")

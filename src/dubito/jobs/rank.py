@@ -108,7 +108,7 @@ class RankJob(Job):
         """Whether the predictor gives each."""
         calibration = self.predictor.calibration
         is_held_out = calibration and not getattr(calibration, "on_training_images", False)
-        has_risk = self.predictor.task.name != "regression" and is_held_out
+        has_risk = self.predictor.task.judge().has_risk and is_held_out
         return {
             "risk": has_risk,
             "total": 1,

@@ -18,10 +18,9 @@ from dubito.data.layouts.listing import NIFTI_MAPS, OVERLAY, SETTINGS, has_overl
 from dubito.data.video_parts import join_videos
 from dubito.jobs.job import Pending
 from dubito.jobs.journal import Entry, Journal
+from dubito.tasks import TASKS
 
-REPORT, SUMMARY, PROOFREADING = "report.html", "summary.csv", "proofreading.csv"
-DETECTIONS, IDS, UNLISTED = "detections.json", "detections.ids.json", "detections.unlisted.json"
-_OF_OBJECTS = {"detection": [DETECTIONS, IDS, UNLISTED], "instances": [DETECTIONS, IDS, UNLISTED, PROOFREADING]}
+REPORT, SUMMARY = "report.html", "summary.csv"
 _JOURNAL = ".dubito-journal.jsonl"
 _OVERWRITING = "overwriting"  # so that a stopped run with --overwrite goes on when it is repeated
 _OVERWRITE = "add --overwrite to replace what is there, or choose another --out"
@@ -233,4 +232,5 @@ def _has_content(path: Path) -> bool:
 
 
 def _table_names(settings: Mapping[str, Any]) -> list[str]:
-    return [REPORT, SUMMARY, *_OF_OBJECTS.get(settings["task"]["name"], [])]
+    task = TASKS.get(settings["task"]["name"])
+    return [REPORT, SUMMARY, *(task().view().tables if task else ())]

@@ -32,7 +32,7 @@ class _Card:
 
 
 def write_summary(
-    results: ResultsFolder, description: str, failures: Sequence[str], numbering: Numbering | None = None
+    results: ResultsFolder, unit: str, description: str, failures: Sequence[str], numbering: Numbering | None = None
 ) -> None:
     names, count, cards = sorted(_one_for_each_file(results.journal), key=natural_key), 0, list[_Card]()
 
@@ -51,7 +51,8 @@ def write_summary(
     if (first := next(entries(), None)) is None:
         results.remove_tables()
         return
-    extras = [name for name in first.rows[0] if name not in ("frame", "time", "detections", "mistakes", *_MEASURES)]
+    columns = (name for name, value in first.rows[0].items() if not isinstance(value, list))
+    extras = [name for name in columns if name not in ("frame", "time", *_MEASURES)]
     write_csv(results.path / SUMMARY, ["source", "frame", *_MEASURES, "time", *extras], rows())
     if numbering:
         write_detections(results.path, entries, numbering)
@@ -62,7 +63,7 @@ def write_summary(
         "predictions.html",
         description=description,
         count=count,
-        unit="variance" if results.state["settings"]["task"]["name"] == "regression" else "entropy in nats",
+        unit=unit,
         measures=[*_MEASURES, *(name for name in extras if name in ("risk", "novelty"))],
         failures=failures,
         timelines=_timelines(results, shown),

@@ -35,6 +35,9 @@ class Estimate:
         return int(np.sign(difference)) if is_clear else 0
 
 
+Estimates = dict[str, Estimate]
+
+
 class Jackknife:
     """Figures over rows, each of which belongs to a unit: an image, or a stretch of a clip.
 

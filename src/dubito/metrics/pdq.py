@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
-from scipy.special import ndtr
 
 from dubito.core.crops import Crop, Window
 from dubito.core.objects import ObjectPrediction, Objects
@@ -27,6 +25,8 @@ class PDQ:
 
     def update(self, found: ObjectPrediction, truth: Objects) -> None:
         """Every object of one image counts, however weak; both must be at the same size."""
+        from scipy.optimize import linear_sum_assignment  # slow to import
+
         foreground, background = _pixel_qualities(found, truth)
         spatial = foreground * background
         spatial = np.where(spatial <= 1e-8, 0, np.where(spatial > 1 - 1e-5, 1, spatial))
@@ -118,6 +118,8 @@ def bivariate_cdf(xs: np.ndarray, ys: np.ndarray, correlation: float) -> np.ndar
 
     SciPy's takes one point at a time, and a detection has thousands.
     """
+    from scipy.special import ndtr
+
     result = np.outer(ndtr(ys), ndtr(xs))
     rows, columns = (np.flatnonzero(np.abs(each) < _REACH + 1) for each in (ys, xs))
     x, y, limit = xs[None, columns], ys[rows, None], math.asin(correlation)

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from dubito.core.prediction import ClassPrediction, Prediction
 from dubito.report.legend import font
-from dubito.report.overlay import Painter
 
 _PICTURE, _LINE, _GAP = (240, 180), 20, 8
 _RIGHT, _WRONG = (20, 120, 50), (190, 30, 30)
@@ -18,24 +16,14 @@ _FRAME_MS = 700
 
 @dataclass(frozen=True)
 class Thumbnail:
-    picture: Image.Image
+    picture: np.ndarray
     title: str
     error: float
     is_right: bool
 
-    @classmethod
-    def of(
-        cls, image: np.ndarray, prediction: Prediction, error: float, is_right: bool, painter: Painter
-    ) -> "Thumbnail":
-        picture, says = ImageOps.contain(Image.fromarray(image), _PICTURE), f"mean error {error:.3g}"
-        if isinstance(prediction, ClassPrediction) and prediction.map_size:
-            picture, says = (
-                Image.fromarray(painter.tinted(np.asarray(picture), prediction.labels[0])),
-                f"{error:.0%} of pixels off",
-            )
-        elif isinstance(prediction, ClassPrediction):
-            says = f"{painter.name(int(prediction.labels))[:18]} at {prediction.confidence.item():.0%}"
-        return cls(picture, f"{'right' if is_right else 'wrong'}: {says}", error, is_right)
+
+def shrunk(image: np.ndarray) -> np.ndarray:
+    return np.asarray(ImageOps.contain(Image.fromarray(image), _PICTURE))
 
 
 def contact_sheet(heading: str, rows: Mapping[str, Sequence[Thumbnail]]) -> Image.Image:
@@ -47,10 +35,9 @@ def contact_sheet(heading: str, rows: Mapping[str, Sequence[Thumbnail]]) -> Imag
         top = row * step_y
         draw.text((0, top), f"{heading}   {model[-60:]}", "black", font(14))
         for column, thumbnail in enumerate(thumbnails):
-            draw.text(
-                (column * step_x, top + _LINE), thumbnail.title, _RIGHT if thumbnail.is_right else _WRONG, font(14)
-            )
-            sheet.paste(thumbnail.picture, (column * step_x, top + 2 * _LINE))
+            word, colour = ("right", _RIGHT) if thumbnail.is_right else ("wrong", _WRONG)
+            draw.text((column * step_x, top + _LINE), f"{word}: {thumbnail.title}", colour, font(14))
+            sheet.paste(Image.fromarray(thumbnail.picture), (column * step_x, top + 2 * _LINE))
     return sheet
 
 

@@ -4,23 +4,19 @@ import base64
 import io
 from pathlib import Path
 
-import jinja2
 import numpy as np
 from PIL import Image
 
 from dubito.core.files import replacing
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("dubito.report"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-)
-
 
 def write_page(path: Path, template: str, **context: object) -> None:
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # slow to import
+
+    loader = PackageLoader("dubito.report")
+    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     with replacing(path) as partial:
-        partial.write_text(_TEMPLATES.get_template(template).render(context), "utf-8", errors="replace")
+        partial.write_text(templates.get_template(template).render(context), "utf-8", errors="replace")
 
 
 def data_uri(content: bytes, media_type: str) -> str:

@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-Metrics = Mapping[str, float]
+from dubito.metrics.jackknife import Estimates, Jackknife
 
-_AP_MARGIN, _WELL_CALIBRATED = 0.01, 0.03
+Figures = Mapping[str, float]
+
+WELL_CALIBRATED = 0.03
+_UNCHANGED = ("accuracy", "rmse", "map")  # by calibration, so the plain model's own exact figures stand
 _SHORTFALL, _LEAST_SHORTFALL = 0.3, 0.01  # of the share that may be missed: 87% passes for 90%
 _FEW_UNITS = 30
 _ON_TRAINING_IMAGES = "Uncertainty cannot be judged here: these are the images that fit learned from."
-_RIVALS = {
-    "classes": "the plain model with a temperature",
-    "values": "the plain model with a fitted variance",
-    "objects": "the calibrated plain detector",
-}
 
-_ROWS = {
+_TITLES = {
     "map": ("mAP", ".2%"),
     "map_50": ("AP at an IoU of 0.5", ".2%"),
     "pdq": ("PDQ", ".2%"),
@@ -55,9 +53,33 @@ _ROWS = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Wording:
+    """The phrases of a report that differ between tasks.
+
+    Attributes:
+        rival: The name of the calibrated plain model. ``calibrated`` says what it has, and ``origin`` what was fitted.
+        error: It and ``confident_error`` are formats for an image's figures, and ``fitted`` one for the baseline's.
+        titles: The title and the format of each figure that only this task has.
+    """
+
+    rival: str
+    calibrated: str
+    origin: str
+    error: str
+    confident_error: str
+    fitted: str = ""
+    plain_doubt: str = ""
+    conformal: str = "the conformal intervals"
+    titles: dict[str, tuple[str, str]] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Baseline:
-    """The plain model with the simplest calibration.
+    """The plain model with the simplest calibration, which any method of uncertainty has to beat.
+
+    That calibration is fitted on the images being judged. With one or two numbers it can overfit them only a little,
+    and what it does gain by that counts against the method.
 
     Attributes:
         fitted: The numbers of that calibration, and how many targets were ``sampled`` for it.
@@ -72,6 +94,24 @@ class Baseline:
     gains: Mapping[str, int]
     plain_gains: Mapping[str, int]
 
+    @classmethod
+    def of(
+        cls,
+        jackknife: Jackknife,
+        ours: Estimates,
+        calibrated: Estimates,
+        plain: Estimates,
+        margins: Figures,
+        fitted: Mapping[str, object],
+    ) -> "Baseline":
+        """``margins`` are the least differences that count. They are negative where lower is better."""
+        gains = (
+            {name: ((by > 0) - (by < 0)) * ours[name].against(rival[name], abs(by)) for name, by in margins.items()}
+            for rival in (calibrated, plain)
+        )
+        figures = {name: each.value for name, each in calibrated.items() if name not in _UNCHANGED}
+        return cls(figures, fitted, len(jackknife.units), *gains)
+
     def gain(self, name: str, shown: float, least: float = 0) -> int:
         """Gains are found on a sample, and count only where the ``shown`` one agrees."""
         return self.gains[name] if self.gains[name] * shown > least else 0
@@ -83,11 +123,11 @@ class Conditions:
 
     coverage: float | None
     were_trained_on: bool
-    taught_the_risk: bool
+    were_calibrated_on: bool
 
 
 @dataclass(frozen=True)
-class _Finding:
+class Finding:
     """``gain`` is over the calibrated plain model, and ``plain_gain`` over the plain model as it is."""
 
     text: str
@@ -96,19 +136,14 @@ class _Finding:
     plain_gain: int = 0
 
 
-def kind_of(metrics: Metrics) -> str:
-    return "values" if "rmse" in metrics else "objects" if "pdq" in metrics else "classes"
-
-
-def verdict(ours: Metrics, plain: Metrics, baseline: Baseline, conditions: Conditions) -> list[str]:
+def verdict(
+    findings: list[Finding], ours: Figures, baseline: Baseline, conditions: Conditions, wording: Wording
+) -> list[str]:
     """The headline, then its reasons."""
-    judges = {"values": _regression_findings, "objects": _object_findings, "classes": _class_findings}
-    kind, coverage = kind_of(ours), conditions.coverage
-    findings = judges[kind](ours, plain, baseline)
-    if conditions.taught_the_risk:
+    coverage, conformal = conditions.coverage, wording.conformal
+    if conditions.were_calibrated_on:
         caution = " That counts for nothing, since the risk was learned on these images; judge on others."
-        findings[0] = _Finding(findings[0].text + caution)
-    conformal = "the conformal sets" if kind == "classes" else "the conformal intervals"
+        findings[0] = Finding(findings[0].text + caution)
     promises = [
         (conformal, ours.get("conformal_coverage", math.nan), coverage or math.nan),
         ("the intervals", ours.get("coverage_90", ours.get("box_coverage_90", math.nan)), 0.9),
@@ -118,11 +153,12 @@ def verdict(ours: Metrics, plain: Metrics, baseline: Baseline, conditions: Condi
         for name, held, level in promises
         if level - held > max(_SHORTFALL * (1 - level), _LEAST_SHORTFALL)
     ]
-    headline = _ON_TRAINING_IMAGES if conditions.were_trained_on else _headline(findings, _RIVALS[kind], broken)
+    headline = _ON_TRAINING_IMAGES if conditions.were_trained_on else _headline(findings, wording.rival, broken)
     lines = [headline, *(each.text for each in findings)]
     if coverage and "conformal_coverage" in ours:
         lines.append(f"{conformal.capitalize()} hold {ours['conformal_coverage']:.1%}, for a stated {coverage:.0%}.")
-    lines.append(_origin(kind, baseline))
+    origin = f"The plain model's {wording.origin} fitted on the judged images themselves, which favours it."
+    lines.append(origin + wording.fitted.format(**baseline.fitted))
     if "unfamiliar" in ours:
         lines.append(f"{ours['unfamiliar']:.0%} of the images are flagged as unlike the training images.")
     if baseline.units < _FEW_UNITS:
@@ -130,22 +166,22 @@ def verdict(ours: Metrics, plain: Metrics, baseline: Baseline, conditions: Condi
     return lines
 
 
-def table_rows(ours: Metrics, plain: Metrics, calibrated: Metrics) -> list[tuple[str, ...]]:
+def table_rows(ours: Figures, plain: Figures, calibrated: Figures, wording: Wording) -> list[tuple[str, ...]]:
     """A title, our figure, the plain model's, and the calibrated plain model's."""
     rows = []
-    for key, (title, style) in _ROWS.items():
+    for key, (title, style) in (wording.titles | _TITLES).items():
         for name in [name for name in ours if name == key or (key.endswith("_") and name.startswith(key))]:
             score = name.removeprefix(key)
-            if key == "auroc_" or score in ("", _lead(ours)):
+            if key == "auroc_" or score in ("", lead_score(ours)):
                 theirs = [each.get(key + "softmax", each.get(name, math.nan)) for each in (plain, calibrated)]
-                if not _has_variance(plain) and key in ("nll", "auce", "coverage_90", "ause_"):
+                if not has_variance(plain) and key in ("nll", "auce", "coverage_90", "ause_"):
                     theirs[0] = math.nan
                 cells = (_cell(value, style) for value in (ours[name], *theirs))
                 rows.append((f"{title}, by {score}" if score else title, *cells))
     return rows
 
 
-def _headline(findings: Sequence[_Finding], rival: str, broken: Sequence[str]) -> str:
+def _headline(findings: Sequence[Finding], rival: str, broken: Sequence[str]) -> str:
     # A calibration that was fitted on the judged images is no fair measure of harm, so that is against the plain model.
     helped = _listed([each.subject for each in findings if each.gain > 0 and each.plain_gain > 0])
     harmed = _listed([each.subject for each in findings if each.plain_gain < 0])
@@ -160,97 +196,12 @@ def _headline(findings: Sequence[_Finding], rival: str, broken: Sequence[str]) -
     return "Uncertainty did not help here."
 
 
-def _origin(kind: str, baseline: Baseline) -> str:
-    numbers = {"classes": "temperature was", "values": "variance was", "objects": "scores and box spread were"}[kind]
-    value = f" It is {baseline.fitted['temperature']:.3g}." if kind == "classes" else ""
-    return f"The plain model's {numbers} fitted on the judged images themselves, which favours it.{value}"
-
-
-def _class_findings(ours: Metrics, plain: Metrics, baseline: Baseline) -> list[_Finding]:
-    theirs, rival, score = baseline.figures, _RIVALS["classes"], _lead(ours)
-    auroc, softmax = ours[f"auroc_{score}"], theirs["auroc_softmax"]
-    finding = baseline.gain("auroc_softmax", auroc - softmax)
-    name = "Risk" if score == "risk" else "Total uncertainty"
-    finds = (
-        f"{name} finds errors {_than(finding)} {rival} "
-        f"(AUROC {auroc:.3f} against {softmax:.3f}, and {plain['auroc_softmax']:.3f} without one)."
-    )
-    if math.isnan(auroc - softmax):
-        finds = "Finding errors cannot be judged without both right and wrong answers."
-    advice = " That is too far to take at face value: calibrate on data like this."
-    off = (
-        f"Confidence is off by {ours['ece']:.1%} on average, against {theirs['ece']:.1%} for {rival}, and "
-        f"{plain['ece']:.1%} without one.{advice if ours['ece'] > _WELL_CALIBRATED else ''}"
-    )
-    likelihood = baseline.gain("nll", theirs["nll"] - ours["nll"])
-    fit = (
-        f"Its probabilities fit the truth {_than(likelihood)} those of {rival} "
-        f"(NLL {ours['nll']:.3f} against {theirs['nll']:.3f}, and {plain['nll']:.3f} without one)."
-    )
-    accuracy = baseline.gain("accuracy", ours["accuracy"] - plain["accuracy"])
-    right = f"Accuracy is {ours['accuracy']:.1%}, against {plain['accuracy']:.1%} for the plain model."
-    return [
-        _Finding(finds, "finding errors", finding, baseline.plain_gains["auroc_softmax"]),
-        _Finding(off, "calibration", baseline.gain("ece", theirs["ece"] - ours["ece"]), baseline.plain_gains["ece"]),
-        _Finding(fit, "likelihood", likelihood, baseline.plain_gains["nll"]),
-        _Finding(right, "accuracy", accuracy, accuracy),
-    ]
-
-
-def _regression_findings(ours: Metrics, plain: Metrics, baseline: Baseline) -> list[_Finding]:
-    theirs, rival = baseline.figures, _RIVALS["values"]
-    ordering, likelihood = (baseline.gain(name, theirs[name] - ours[name]) for name in ("ause_total", "nll"))
-    orders = (
-        f"The variance orders errors {_than(ordering)} {rival} "
-        f"(AUSE {ours['ause_total']:.3f} against {theirs['ause_total']:.3f})."
-    )
-    fit = f"It fits the truth {_than(likelihood)} {rival} (NLL {ours['nll']:.4g} against {theirs['nll']:.4g})."
-    advice = " The variance cannot be taken at face value: calibrate on data like this."
-    held = f"The 90% intervals hold {ours['coverage_90']:.1%} of the targets."
-    error = baseline.gain("rmse", plain["rmse"] - ours["rmse"])
-    own = baseline.plain_gains if _has_variance(plain) else {"ause_total": ordering, "nll": max(likelihood, 0)}
-    return [
-        _Finding(orders, "ordering errors", ordering, own["ause_total"]),
-        _Finding(fit, "likelihood", likelihood, own["nll"]),
-        _Finding(held + (advice if ours["auce"] > 2 * _WELL_CALIBRATED else "")),
-        _Finding(f"RMSE is {ours['rmse']:.4g}, against {plain['rmse']:.4g} for the plain model.", "RMSE", error, error),
-    ]
-
-
-def _object_findings(ours: Metrics, plain: Metrics, baseline: Baseline) -> list[_Finding]:
-    theirs, rival = baseline.figures, _RIVALS["objects"]
-    precision = baseline.gain("map", ours["map"] - plain["map"], _AP_MARGIN)
-    calibration, boxes = (baseline.gain(name, theirs[name] - ours[name]) for name in ("ece", "box_nll"))
-    hybrid, score = ours["auroc_hybrid"], plain["auroc_confidence"]
-    separation = baseline.gain("auroc_confidence", hybrid - score)
-    off = (
-        f"The scores are off by {ours['ece']:.1%} on average, against {theirs['ece']:.1%} for {rival}, and "
-        f"{plain['ece']:.1%} for the plain one."
-    )
-    tells = (
-        f"The hybrid score tells right from wrong detections {_than(separation)} the plain score "
-        f"(AUROC {hybrid:.3f} against {score:.3f})."
-    )
-    fit = (
-        f"A box's spread fits its error {_than(boxes)} that of {rival} (NLL {ours['box_nll']:.3g} against "
-        f"{theirs['box_nll']:.3g}), and its 90% intervals hold {ours['box_coverage_90']:.0%} of the true coordinates."
-    )
-    findings = [
-        _Finding(f"PDQ is {ours['pdq']:.1%}, against {plain['pdq']:.1%} for the plain detector."),
-        _Finding(f"mAP is {ours['map']:.1%}, against {plain['map']:.1%}.", "mAP", precision, precision),
-        _Finding(off, "calibration", calibration, baseline.plain_gains["ece"]),
-        _Finding(tells, "finding wrong detections", separation, separation),
-        _Finding(fit, "the spread of boxes", boxes, baseline.plain_gains["box_nll"]),
-    ]
-    return [each for each in findings if "nan" not in each.text]
-
-
-def _has_variance(metrics: Metrics) -> bool:
+def has_variance(metrics: Figures) -> bool:
     """A plain regression model without a variance head has intervals of no width."""
     return metrics.get("coverage_95", 1) > metrics.get("coverage_50", 0)
 
 
-def _lead(metrics: Metrics) -> str:
+def lead_score(metrics: Figures) -> str:
     """Fixed beforehand: choosing the best score on the data being judged would flatter it."""
     return "risk" if "ause_risk" in metrics else "total"
 
@@ -259,7 +210,7 @@ def _listed(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def _than(gain: int) -> str:
+def than(gain: int) -> str:
     return {1: "better than", 0: "no better than", -1: "worse than"}[gain]
 
 

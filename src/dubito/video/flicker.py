@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from dubito.video.motion import Motion
 
 # Pixels that the flow explains this well, on the 0..255 scale, show the same thing in both frames.
@@ -19,11 +18,9 @@ class Flicker:
     def merge(self, other: "Flicker") -> None:
         self.change, self.pixels = self.change + other.change, self.pixels + other.pixels
 
-    def add(self, prediction: Prediction, motion: Motion | None) -> None:
-        """``prediction`` is a batch of one; ``motion`` leads back to the one added before, or is None."""
-        is_classes = isinstance(prediction, ClassPrediction)
-        assert isinstance(prediction, (ClassPrediction, RegressionPrediction))
-        now = prediction.labels[:, None].float() if isinstance(prediction, ClassPrediction) else prediction.mean
+    def add(self, answers: Tensor, motion: Motion | None) -> None:
+        """One frame's labels or real values. ``motion`` leads back to the frame before, or is None."""
+        now, is_classes = answers.reshape(1, -1, *answers.shape[-2:]).float(), not answers.is_floating_point()
         before, self._previous = self._previous, now
         if motion is None or before is None or before.shape != now.shape:
             return
