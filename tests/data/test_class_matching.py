@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from dubito.core.errors import DubitoError
-from dubito.data.class_matching import LACKING as NO
 from dubito.data.class_matching import ModelClasses, model_labels
+from dubito.data.label_kinds import LACKING as NO
 from dubito.data.layouts import IGNORE, Split
 
 

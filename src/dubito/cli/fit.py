@@ -83,7 +83,7 @@ def _learn(predictor: "Predictor", data: "FitData", coverage: float | None, fals
     from dubito.data.loader import SplitLoader
 
     train, val, prepare = data.train, data.val, predictor.prepare
-    if val and val.task == "classification":
+    if val and val.kind.is_per_image:
         predictor.class_names = predictor.class_names or val.class_names
     if data.doubt:
         print(data.warning())
@@ -134,7 +134,7 @@ def _option(text: str) -> tuple[str, Any]:
 
 def _mixed(split: "Split") -> "Split":
     """Class folders are read one class after another, which is no order to train in."""
-    if split.task != "classification":
+    if not split.kind.is_per_image:
         return split
     return split.subset(random.Random(0).sample(range(len(split)), len(split)))
 

@@ -52,10 +52,10 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
     model = ModelClasses.of(predictor, outputs)
     if opened.layout == "camvid" and outputs != len(opened.class_names or ()):
         opened = open_data(num_classes=outputs)
-    if opened.task == "segmentation" and ignore_index is not None:
+    if opened.kind.is_per_pixel and ignore_index is not None:
         _check_ignore_index(opened, model, ignore_index)
     opened = relabelled(opened, model)
-    opened.check(None if opened.task == "regression" else outputs)
+    opened.check(outputs)
     return for_model(opened)
 
 

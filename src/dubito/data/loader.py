@@ -59,7 +59,7 @@ def checked_for(split: Split, num_classes: int | None, class_names: Sequence[str
     ``more`` are the other fields of ``ModelClasses``.
     """
     if num_classes:
-        count = num_classes if split.task == "detection" else max(num_classes, 2)
+        count = max(num_classes, split.kind.fewest_classes)
         split = relabelled(split, ModelClasses(count, class_names, **more))
     split.check(num_classes)
     return split

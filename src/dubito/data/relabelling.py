@@ -11,8 +11,9 @@ import torch
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
 from dubito.core.objects import Objects
-from dubito.data.class_matching import LACKING, ModelClasses, model_labels, names_to_match
+from dubito.data.class_matching import ModelClasses, model_labels, names_to_match
 from dubito.data.class_names import GIVE_NAMES, names_option
+from dubito.data.label_kinds import LACKING
 from dubito.data.layouts import Split
 from dubito.data.layouts.split import Record
 
@@ -46,11 +47,11 @@ class _Labels:
 
 
 def relabelled(split: Split, model: ModelClasses) -> Split:
-    if split.task in ("regression", "instances"):
+    if not split.kind.has_classes:
         return split
     labels, names = model_labels(split, model), names_to_match(split, model)
     lookup = _Labels(labels, names, model)
-    if names or labels != list(range(model.count)) or split.task == "detection":
+    if names or labels != list(range(model.count)) or split.kind.has_objects:
         split = _with_labels(split, lookup)
     is_reduced = not names and labels[0] < 0
     ours = names or [str(number) for number in range(len(labels))]
@@ -73,7 +74,7 @@ def _with_labels(split: Split, lookup: _Labels) -> Split:
         has_table = split.class_names and not split.names_are_assumed
         way = "call it void in the class table" if has_table else "give its id as the ignore index"
         return replace(split, read_target=partial(_mask, split.read_target, lookup, f"; to leave it out, {way}"))
-    if split.task == "detection":
+    if split.kind.has_objects:
         records = [replace(record, target=partial(_objects, record, lookup)) for record in split.records]
         return replace(split, records=records)
     examples = {record.target: record.source for record in reversed(split.records)}

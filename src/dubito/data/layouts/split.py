@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from dubito.core.errors import DubitoError
-from dubito.core.labels import IGNORE
 from dubito.data.files import is_nifti
 from dubito.data.images import PixelRange, read_header
+from dubito.data.label_kinds import LABEL_KINDS, LabelKind
 from dubito.data.masks import Colour, align, tally
 from dubito.data.volumes import Volume, is_volume, laid_like, read_pixels, slice_axis_of, volume_size
 
@@ -59,6 +59,7 @@ class Split:
     """Labelled examples, read on demand. It can be pickled, so data loaders may use workers.
 
     Attributes:
+        task: The kind of its labels, by the name of the built-in task that reads them.
         category_ids: The id that the files give each class, where they have their own.
         parent_classes: COCO categories that only group others, as Roboflow adds one.
         names_are_assumed: Whether the names are only those that this layout usually has.
@@ -81,6 +82,10 @@ class Split:
     class_mapping: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     label_names: tuple[str, ...] | None = field(default=None, repr=False)
     _last_volume: dict[str, tuple[Volume, Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @property
+    def kind(self) -> LabelKind:
+        return LABEL_KINDS[self.task]
 
     def __len__(self) -> int:
         return len(self.records)
@@ -127,18 +132,18 @@ class Split:
                 f"Every pixel is ignored or unlabelled in {self.records[0].source} and the rest of its split. "
                 "Check the ignore index, or choose a split that has labels."
             )
-        if self.task == "regression":
+        if not self.kind.fewest_classes:
             return 0
         if self.class_names is not None:
             return len(self.class_names)
         highest = max(seen_in)
         looks_like_shading = 240 <= highest < 255 or (128 <= highest < 255 and len(seen_in) <= 8)
-        if self.task == "segmentation" and num_classes is None and looks_like_shading:
+        if self.kind.is_per_pixel and num_classes is None and looks_like_shading:
             raise DubitoError(
                 f"{seen_in[highest].target} holds {highest}, which looks like a shade of grey, not a class. "
                 "Number the classes from 0, or give the number of classes."
             )
-        return max(highest + 1, 1 if self.task in ("detection", "instances") else 2)
+        return max(highest + 1, self.kind.fewest_classes)
 
     def target_of(self, record: Record) -> Any:
         header = _header(record.source) if record.pixels is None else None
@@ -163,24 +168,19 @@ class Split:
         return self._last_volume[record.source]
 
     def _labels(self, record: Record, limit: float) -> list[int]:
-        """The classes in a record. Any known depth counts as class 0."""
-        target = self.target_of(record)
-        if self.task in ("detection", "instances"):
-            return target.labels.tolist() if self.task == "detection" else [0] * bool(target.any())
-        target = np.ravel(target)
-        if self.task == "regression":
-            return [0] if np.isfinite(target).any() else []
-        if target.max() >= limit:
+        """The classes in a record."""
+        ids = self.kind.ids_in(self.target_of(record))
+        if ids.max(initial=0) >= limit and not self.kind.has_objects:
             if isinstance(record.target, int):
                 found = f"{record.source} is in class {record.target}"
             else:
-                found = f"{record.target} holds id {tally(target[target >= limit])}"
+                found = f"{record.target} holds id {tally(ids[ids >= limit])}"
             from_one = "if they count from 1, give --label-numbering reduced (label_numbering= in Python); "
             raise DubitoError(
                 f"{found}, but the {limit} classes end at {limit - 1}. Check that model and labels belong together; "
-                f"{from_one * int(target.max() == limit)}if that id means unlabelled, give it as the ignore index."
+                f"{from_one * int(ids.max() == limit)}if that id means unlabelled, give it as the ignore index."
             )
-        return np.flatnonzero(np.bincount(target[target != IGNORE])).tolist()
+        return np.flatnonzero(np.bincount(ids)).tolist()
 
 
 def _header(source: str) -> tuple[tuple[int, ...], int]:
