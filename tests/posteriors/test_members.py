@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import dubito
 from dubito.core.errors import DivergedError
-from dubito.posteriors.parts.trainer import resampled
+from dubito.posteriors.bootstrap import resampled
 from dubito.predictor import cached_batches
 
 pytestmark = pytest.mark.usefixtures("quick_fits")

@@ -11,7 +11,7 @@ from torch import nn
 from dubito.adapters.base import Hints, short_names
 from dubito.core.modules import input_channels
 from dubito.data.preprocess import Preprocess
-from dubito.models.timm_names import known_timm_name
+from dubito.models.encoders import known_timm_name
 
 _OPTIONS = ("num_classes", "in_chans", "drop_rate", "drop_path_rate", "img_size")
 

@@ -1,4 +1,4 @@
-"""The two-layer network that the risk and the second opinion are made of."""
+"""The two-layer network that the risk model and the feature probe are made of."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.core.records import record
+from dubito.optim.descent import minimise
 
 
 @record("network")
@@ -53,17 +54,9 @@ def fit_network(rows: Tensor, outputs: int, loss: Loss, schedule: Schedule, rng:
     start = torch.from_numpy(rng.standard_normal((schedule.hidden, rows.shape[1])) / math.sqrt(rows.shape[1])).float()
     tensors = [start, torch.zeros(schedule.hidden), torch.zeros(outputs, schedule.hidden), torch.zeros(outputs)]
     network = SmallNetwork(*(each.requires_grad_() for each in tensors))
+    count, size = len(rows), schedule.batch_size
+    batches = (rng.integers(count, size=size) if count > size else np.arange(count) for _ in range(schedule.steps))
     optimizer = torch.optim.Adam(tensors, schedule.learning_rate)
-    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, schedule.steps)
-    for _ in range(schedule.steps):
-        picks = (
-            rng.integers(len(rows), size=schedule.batch_size)
-            if len(rows) > schedule.batch_size
-            else np.arange(len(rows))
-        )
-        optimizer.zero_grad()
-        loss(network, rows[picks], picks).backward()
-        optimizer.step()
-        decay.step()
+    minimise(optimizer, batches, lambda picks: loss(network, rows[picks], picks), "the calibration", schedule.steps)
     first, first_bias, second, bias = (each.detach() for each in tensors)
     return SmallNetwork(first / std, first_bias - first @ (mean / std), second, bias)

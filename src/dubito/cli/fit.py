@@ -113,11 +113,11 @@ def _student(options: ModelOptions, names: list[str], teacher: str | None, more:
         is_lost = loaded.posterior.name == "distill" and not loaded.is_ready and "fitted" in more
         return options.load(name, **more | {"fitted": True}) if is_lost else loaded
     own = replace(options, method=None, where=None)
-    teaching = ModelOptions(device=options.device).load(teacher) if teacher else own.load(name)
-    student = replace(options, samples=None, rate=None).load(names[0], teacher=teaching, **more)
-    if student.preprocess.describe() != teaching.preprocess.describe():
+    loaded_teacher = ModelOptions(device=options.device).load(teacher) if teacher else own.load(name)
+    student = replace(options, samples=None, rate=None).load(names[0], teacher=loaded_teacher, **more)
+    if student.preprocess.describe() != loaded_teacher.preprocess.describe():
         raise DubitoError(
-            f"The teacher takes {teaching.preprocess.describe()}, and the model {student.preprocess.describe()}; "
+            f"The teacher takes {loaded_teacher.preprocess.describe()}, and the model {student.preprocess.describe()}; "
             "make them agree with --size, --mean and --std."
         )
     return student

@@ -93,7 +93,11 @@ class ModelOptions:
     device: Device = None
 
     def load(self, name: str | list[str], **more: Any) -> "Predictor":
-        given = {key: _PARSERS.get(key, _same)(value) for key, value in vars(self).items() if value is not None}
+        given = {
+            key: _PARSERS[key](value) if key in _PARSERS else value
+            for key, value in vars(self).items()
+            if value is not None
+        }
         from dubito.core.processes import own_device
         from dubito.engines.heap import keep_more_freed_memory
         from dubito.predictor.loading import load
@@ -165,10 +169,6 @@ def parse_numbers(text: str) -> list[float]:
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {

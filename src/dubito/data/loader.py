@@ -66,8 +66,11 @@ def checked_for(split: Split, num_classes: int | None, class_names: Sequence[str
 
 
 def evenly_spaced(split: Split, most: int) -> Split:
-    picks = np.linspace(0, len(split) - 1, min(most, len(split))).round().astype(int)
-    return split.subset(picks.tolist())
+    return split.subset(spaced_indices(len(split), most))
+
+
+def spaced_indices(count: int, most: int) -> list[int]:
+    return np.linspace(0, count - 1, min(most, count)).round().astype(int).tolist()
 
 
 def as_objects(target: Objects | np.ndarray) -> Objects:

@@ -9,13 +9,14 @@ from PIL import Image
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
 from dubito.data.images import is_16_bit_colour, load_orientation, open_image, turn_upright
+from dubito.data.tiffs import NO_DATA_TAG
 from dubito.data.volumes import is_volume, stored_voxels
 
 Colour = tuple[int, int, int]
 
 MAX_ID = 65535
 _STRAY = IGNORE - 1
-_NO_DATA_TAG, _MOST_NEGATIVE = 42113, 0.05
+_MOST_NEGATIVE = 0.05
 
 
 def _voc_colour(index: int) -> Colour:
@@ -151,7 +152,7 @@ def read_values(path: Path) -> np.ndarray:
     values = _one_channel(path).astype(np.float32)
     if not is_volume(path):
         with open_image(path) as image:
-            if mark := getattr(image, "tag_v2", {}).get(_NO_DATA_TAG):
+            if mark := getattr(image, "tag_v2", {}).get(NO_DATA_TAG):
                 values[values == np.float32(mark)] = np.nan
     return np.where(np.isfinite(values), values, np.float32(np.nan))
 

@@ -3,7 +3,7 @@
 import timm
 from torch import Tensor, nn
 
-from dubito.models.timm_names import known_timm_name
+from dubito.models.encoders import known_timm_name
 
 
 class Classifier(nn.Module):

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError, needs
-from dubito.models.timm_names import known_timm_name
 
 _DINO_SETTINGS = ["hidden_size", "num_hidden_layers", "num_attention_heads", "mlp_ratio", "image_size", "patch_size"]
 _DINO_SETTINGS += ["use_swiglu_ffn", "layer_norm_eps", "qkv_bias"]
@@ -50,6 +49,13 @@ def create_encoder(source: str | Mapping[str, Any], levels: int, pretrained: boo
         name, pretrained=pretrained, features_only=True, out_indices=tuple(range(-levels, 0)), **any_size
     )
     return encoder, encoder.feature_info.channels()
+
+
+def known_timm_name(name: str) -> str:
+    """``name``, if timm itself defines it. One with a source prefix would be fetched from elsewhere."""
+    if ":" in name or not timm.is_model(name):
+        raise DubitoError(f"timm has no model called {name!r}; see timm.list_models(), or try 'resnet18'.")
+    return name
 
 
 def channels_first(encoder: nn.Module, maps: list[Tensor]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 
 from dubito.checkpoints.folder import MANIFEST, damaged, read_folder, write_folder
-from dubito.core.errors import DivergedError, DubitoError
+from dubito.core.errors import DubitoError
 from dubito.core.maps import Maps
 from dubito.core.prediction import RegressionPrediction
 from dubito.core.seeds import seeded
@@ -20,6 +20,7 @@ from dubito.core.summary import RegressionSummary
 from dubito.neural_processes.episodes import Episode, pixel_places
 from dubito.neural_processes.networks import Decoder, SetEncoder, floored
 from dubito.nn.losses import gaussian_nll
+from dubito.optim.descent import minimise
 
 KINDS = ("cnp", "np", "bnp", "canp", "anp", "banp")
 _TRAINING_DRAWS, _DRAWS_AT_ONCE = 4, 10
@@ -52,15 +53,8 @@ class NeuralProcess(nn.Module):
     ) -> Self:
         """Train in place, by Adam on a cosine schedule."""
         optimizer = torch.optim.Adam(self.parameters(), learning_rate, fused=True)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         with seeded(seed), torch.enable_grad():
-            for step, episode in enumerate(islice(episodes, steps), 1):
-                if not (loss := self.loss(episode)).isfinite():
-                    raise DivergedError(f"The loss became {loss.item()} in step {step}; lower the learning rate.")
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                schedule.step()
+            minimise(optimizer, islice(episodes, steps), self.loss, "the neural process", steps)
         return self
 
     def loss(self, episode: Episode) -> Tensor:

@@ -44,7 +44,7 @@ class ConcreteDropout(LayerWrapper):
             kept = (0, channel_axis(self.layer) % features.ndim)
             shape = [size if axis in kept or not self.channels else 1 for axis, size in enumerate(features.shape)]
             uniform = self.rate_logit.new_empty(shape).uniform_()
-            features = features * relaxed_masks(uniform, self.rate_logit, softness(self.channels))
+            features = features * relaxed_masks(uniform, self.rate_logit, relaxation_temperature(self.channels))
         return self.layer(features, *args, **kwargs)
 
     def penalty(self) -> Tensor:
@@ -54,6 +54,6 @@ class ConcreteDropout(LayerWrapper):
         return self.length_scale**2 * self.weight.square().sum() / (2 * (1 - self.rate)) - units * entropy
 
 
-def softness(channels: bool) -> float:
+def relaxation_temperature(channels: bool) -> float:
     """The temperature of the relaxation."""
     return 2 / 3 if channels else 0.1

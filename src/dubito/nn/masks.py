@@ -22,7 +22,7 @@ _SMALL_SITE_PATTERNS = 128
 
 @dataclass(frozen=True)
 class Masks:
-    """The masks of one site, of ``shape``: 0 or 1 / (1 - ``rate``), or with ``softness`` anything between."""
+    """The masks of one site, of ``shape``: 0 or 1 / (1 - ``rate``), or with ``temperature`` anything between."""
 
     shape: tuple[int, ...]
     rate: float
@@ -32,7 +32,7 @@ class Masks:
     stratified: bool = True
     device: torch.device | None = None
     dtype: torch.dtype = torch.float32
-    softness: float = 0.0
+    temperature: float = 0.0
 
     def sample(self, draws: range) -> Tensor:
         """(len(draws), *shape) masks. Those of images and volumes lie channels-last in memory."""
@@ -40,7 +40,7 @@ class Masks:
         # Each unit of a small site weighs more, so two of them must hardly ever share a pattern and a start.
         count = max(math.ceil(_POOL / self.samples), _SMALL_SITE_PATTERNS if units <= _POOL else 1)
         table = _patterns(
-            self.seed, self.rate, count, self.samples, self.stratified, self.softness, self.device, self.dtype
+            self.seed, self.rate, count, self.samples, self.stratified, self.temperature, self.device, self.dtype
         )
         starts, windows = _starts(self.seed, self.site, units, count, self.samples, self.device)
         masks = table.new_empty(len(draws), units if windows is None else len(windows) * _WINDOW)
@@ -56,9 +56,9 @@ class Masks:
         return masks.unflatten(1, (self.shape[0], *self.shape[2:], self.shape[1])).movedim(-1, 2)
 
 
-def relaxed_masks(uniform: Tensor, rate_logit: Tensor, softness: float) -> Tensor:
+def relaxed_masks(uniform: Tensor, rate_logit: Tensor, temperature: float) -> Tensor:
     """The concrete relaxation of dropout, which is differentiable in the rate."""
-    return (-(rate_logit + uniform.logit(1e-7)) / softness).sigmoid() / (-rate_logit).sigmoid()
+    return (-(rate_logit + uniform.logit(1e-7)) / temperature).sigmoid() / (-rate_logit).sigmoid()
 
 
 @lru_cache(maxsize=16)
@@ -68,16 +68,16 @@ def _patterns(
     count: int,
     samples: int,
     stratified: bool,
-    softness: float,
+    temperature: float,
     device: torch.device | None,
     dtype: torch.dtype,
 ) -> Tensor:
     """``count`` patterns of ``samples`` draws, each laid out twice so that it can be read from any start."""
     rng = generator(seed, samples)
-    if softness:
+    if temperature:
         quantiles = (np.arange(samples) + (np.arange(count)[:, None] + 0.5) / count) / samples
         uniform = torch.from_numpy(np.tile(rng.permuted(quantiles, axis=1 if stratified else None), 2).ravel())
-        return relaxed_masks(uniform, torch.tensor(rate).logit(), softness).to(dtype).to(device)
+        return relaxed_masks(uniform, torch.tensor(rate).logit(), temperature).to(dtype).to(device)
     # Where rate * samples is no whole number, the right share of the patterns rounds it up.
     drops = np.floor(rate * samples + (np.arange(count) + 0.5) / count)
     kept = rng.permuted(np.arange(samples) >= drops[:, None], axis=1 if stratified else None)

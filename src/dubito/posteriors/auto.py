@@ -42,8 +42,8 @@ class Auto(Posterior):
     def learns(self, model: nn.Module) -> bool:
         return True
 
-    def fitted(self, context: FitContext) -> Posterior:
-        trial = context.apart()
+    def fitted(self, fit: FitContext) -> Posterior:
+        trial = fit.apart()
         plain = trial.score(PointEstimate())
         scores: dict[str, tuple[Posterior, Score]] = {"none": (PointEstimate(), plain)}
         skipped = []
@@ -64,5 +64,5 @@ class Auto(Posterior):
                 "No method matched the plain model on the held-out data, so there is no epistemic uncertainty. Name a "
                 "method to have it all the same, or hold out data that the model was not trained on."
             )
-        context.note("\n".join([*lines, *skipped]))
+        fit.note("\n".join([*lines, *skipped]))
         return scores[best][0]

@@ -14,9 +14,7 @@ from dubito.core.records import record
 from dubito.core.torch_internals import unintercepted
 from dubito.nn.bayes import BayesLayer, check_estimator, to_bayesian
 from dubito.nn.priors import GaussianPrior, Prior, ScaleMixturePrior
-from dubito.posteriors.parts.converted import train_converted, widened
-from dubito.posteriors.parts.layers import chosen_layers
-from dubito.posteriors.parts.trainer import Trained, check_positive, sizes_of
+from dubito.posteriors.parts.trainer import Trained, sizes_of, train_converted, widened
 from dubito.posteriors.parts.weights import Gaussian, injected
 
 _PRIORS: dict[str, Prior | None] = {"trained": None, "gaussian": GaussianPrior(), "mixture": ScaleMixturePrior()}
@@ -57,10 +55,10 @@ class BayesByBackprop(Trained):
     learned: WeightGaussians | None = field(default=None, repr=False)
 
     name: ClassVar[str] = "bbb"
+    positive_options: ClassVar = (*Trained.positive_options, "spread")
 
     def check(self, model: nn.Module) -> None:
         super().check(model)
-        check_positive(self, "spread")
         if self.prior not in _PRIORS:
             raise DubitoError(f"prior is {self.prior!r}; use {', '.join(map(repr, _PRIORS))}.")
         check_estimator(self.estimator)
@@ -68,12 +66,12 @@ class BayesByBackprop(Trained):
     def learns(self, model: nn.Module) -> bool:
         return not any(isinstance(each, BayesLayer) for each in model.modules())
 
-    def fitted(self, context: FitContext) -> Self:
-        if not self.learns(context.model):
+    def fitted(self, fit: FitContext) -> Self:
+        if not self.learns(fit.model):
             return self
-        layers = list(chosen_layers(context.model, self.where, context.find_sites))
+        layers = list(self.layers(fit))
         model = to_bayesian(
-            widened(copied(context.model)),
+            widened(copied(fit.model)),
             layers,
             prior=_PRIORS[self.prior],
             estimator=self.estimator,
@@ -86,7 +84,7 @@ class BayesByBackprop(Trained):
         own = tensors_in(model)
         sizes = sizes_of(model, WeightGaussians.of(model).names)
         rates = {own[f"{name}_rho"]: _STD_RATE for name in sizes}
-        train_converted(context, self, model, {own[name]: size for name, size in sizes.items()}, rates)
+        train_converted(fit, self, model, {own[name]: size for name, size in sizes.items()}, rates)
         return replace(self, learned=WeightGaussians.of(model))
 
     def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:

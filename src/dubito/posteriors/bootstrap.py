@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from dubito.core.seeds import generator
 from dubito.posteriors.parts.members import SeparateMembers
-from dubito.posteriors.parts.trainer import Tensors, Trainer, resampled
+from dubito.posteriors.parts.trainer import Tensors, Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +21,9 @@ class Bootstrap(SeparateMembers):
 
     def diversify(self, trainer: Trainer, start: Tensors, sizes: dict[str, float], number: int) -> Sequence[Tensor]:
         return resampled(trainer.sizes, generator(number, sum(trainer.sizes)))
+
+
+def resampled(sizes: Sequence[int], rng: np.random.Generator) -> Sequence[Tensor]:
+    """How often each example is drawn, in as many draws with replacement as there are examples."""
+    total = sum(sizes)
+    return torch.from_numpy(np.bincount(rng.integers(total, size=total), minlength=total)).split(list(sizes))

@@ -12,11 +12,10 @@ from dubito.core.modules import channel_axis, copied, submodule, tensors_in, wit
 from dubito.core.protocols import FitContext, Sampling
 from dubito.core.records import record
 from dubito.core.torch_internals import unintercepted
-from dubito.nn.concrete import ConcreteDropout, softness
-from dubito.posteriors.parts.converted import train_converted, widened
-from dubito.posteriors.parts.layers import chosen_layers, joined, parameter_names
+from dubito.nn.concrete import ConcreteDropout, relaxation_temperature
+from dubito.posteriors.parts.layers import joined, parameter_names
 from dubito.posteriors.parts.masking import Masker
-from dubito.posteriors.parts.trainer import Trained, check_positive, sizes_of
+from dubito.posteriors.parts.trainer import Trained, sizes_of, train_converted, widened
 from dubito.posteriors.parts.weights import standing_in
 
 _RATE_STEP = 0.05  # in log odds
@@ -49,32 +48,30 @@ class Concrete(Trained):
     learned: LearnedRates | None = field(default=None, repr=False)
 
     name: ClassVar[str] = "concrete"
+    positive_options: ClassVar = (*Trained.positive_options, "length_scale")
     masks_values: ClassVar[bool] = True
 
     def check(self, model: nn.Module) -> None:
         super().check(model)
-        check_positive(self, "length_scale")
         ConcreteDropout(nn.Linear(1, 1, device="meta"), self.rate)
 
     def learns(self, model: nn.Module) -> bool:
         return not _own_wrappers(model)
 
-    def fitted(self, context: FitContext) -> Self:
-        if not self.learns(context.model):
+    def fitted(self, fit: FitContext) -> Self:
+        if not self.learns(fit.model):
             return self
-        model = widened(copied(context.model))
-        layers = {
-            name: model.get_submodule(name) for name in chosen_layers(context.model, self.where, context.find_sites)
-        }
+        model = widened(copied(fit.model))
+        layers = {name: model.get_submodule(name) for name in self.layers(fit)}
         own, sizes = tensors_in(model), sizes_of(model, parameter_names(model, layers))
         wrappers = {
             name: ConcreteDropout(each, self.rate, self.channels, self.length_scale) for name, each in layers.items()
         }
         model = with_replaced(model, {layers[name]: wrapper for name, wrapper in wrappers.items()})
         rates: dict[Tensor, float] = {each.rate_logit: _RATE_STEP for each in wrappers.values()}
-        train_converted(context, self, model, {own[name]: size for name, size in sizes.items()}, rates)
+        train_converted(fit, self, model, {own[name]: size for name, size in sizes.items()}, rates)
         learned = replace(LearnedRates.of(wrappers), names=list(sizes), weights=[own[name].detach() for name in sizes])
-        context.note(f"fit learned the dropout rates {', '.join(f'{rate:.3g}' for rate in learned.rates[-8:])}.")
+        fit.note(f"fit learned the dropout rates {', '.join(f'{rate:.3g}' for rate in learned.rates[-8:])}.")
         return replace(self, learned=learned)
 
     @contextmanager
@@ -84,7 +81,7 @@ class Concrete(Trained):
 
         def drop(rate: float, channels: bool, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             axis = channel_axis(layer) if channels else None
-            return masker.dropped(args[0], rate, axis, "learned", softness(channels)), *args[1:]
+            return masker.dropped(args[0], rate, axis, "learned", relaxation_temperature(channels)), *args[1:]
 
         with ExitStack() as stack:
             stack.enter_context(standing_in(model, dict(zip(learned.names, learned.weights, strict=True))))

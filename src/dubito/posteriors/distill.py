@@ -18,8 +18,7 @@ from dubito.core.protocols import FitContext, Sampling
 from dubito.core.records import record
 from dubito.posteriors.dropout import Dropout
 from dubito.posteriors.parts.heads import applied, check_plain, passes_straight_out, pointwise, rewritten, seen_at
-from dubito.posteriors.parts.layers import chosen_layers
-from dubito.posteriors.parts.trainer import Tensors, Trained, Trainer, check_positive
+from dubito.posteriors.parts.trainer import Tensors, Trained, Trainer
 from dubito.posteriors.parts.weights import Listed, paired_normals
 
 _PARTS = ("hidden_weight", "hidden_bias", "output_weight", "output_bias", "scales")
@@ -74,6 +73,7 @@ class Distilled(Trained):
     learned: Student | None = field(default=None, repr=False)
 
     name: ClassVar[str] = "distill"
+    positive_options: ClassVar = (*Trained.positive_options, "width")
     needs_labels: ClassVar[bool] = False
 
     @property
@@ -88,30 +88,23 @@ class Distilled(Trained):
 
     def check(self, model: nn.Module) -> None:
         super().check(model)
-        check_positive(self, "width")
         if self.teacher is not None and not hasattr(self.teacher, "posterior"):
             raise DubitoError(f"teacher is a {type(self.teacher).__name__}; give a predictor, as from dubito.wrap.")
 
-    def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
-        assert self.learned
-        return self.learned.active(model, sampling)
-
-    def fitted(self, context: FitContext) -> Self:
+    def fitted(self, fit: FitContext) -> Self:
         if self.learned and self.teacher is None:
-            return self  # a saved head has lost its teacher, and must not be taught anew by another
-        start = replace(self, learned=self._untrained(context))
+            return self  # a saved head has lost its teacher, and the default teacher must not replace what it learned
+        start = replace(self, learned=self._untrained(fit))
         assert start.learned
-        trainer = Trainer(
-            context, context.cached_batches(start, teacher=self.teacher or Dropout()), self, "the student"
-        )
+        trainer = Trainer(fit, fit.cached_batches(start, teacher=self.teacher or Dropout()), self, "the student")
         tensors = {
             name: each.clone().requires_grad_() for name, each in zip(_PARTS, start.learned.tensors, strict=True)
         }
-        wanted = torch.stack([each.teacher.epistemic.mean() for each in trainer.cached_batches]).mean()
+        wanted = torch.stack([each.teacher.epistemic.mean() for each in trainer.batches]).mean()
         if not wanted > 0:
             raise DubitoError("The teacher has no epistemic uncertainty to learn; give one whose method is not 'none'.")
         with torch.no_grad():
-            few = range(0, len(trainer.cached_batches), math.ceil(len(trainer.cached_batches) / 8))
+            few = range(0, len(trainer.batches), math.ceil(len(trainer.batches) / 8))
             for _ in range(4):
                 found = torch.stack(
                     [start._predicted(trainer, index, tensors).epistemic.mean() for index in few]
@@ -119,9 +112,9 @@ class Distilled(Trained):
                 tensors["scales"][1] *= (wanted / found.clamp(min=1e-30)).sqrt().clamp(0.03, 30)
 
         def loss(index: int) -> Tensor:
-            student, teacher = start._predicted(trainer, index, tensors), trainer.cached_batches[index].teacher
+            student, teacher = start._predicted(trainer, index, tensors), trainer.batches[index].teacher
             ratios = (student.epistemic + _FLOOR * wanted) / (teacher.epistemic + _FLOOR * wanted)
-            return context.task.divergence(student, teacher) + _EPISTEMIC_WEIGHT * ratios.log().square().mean()
+            return fit.task.divergence(student, teacher) + _EPISTEMIC_WEIGHT * ratios.log().square().mean()
 
         sizes = {"hidden_weight": typical_size(tensors["hidden_weight"]), "hidden_bias": 0.5}
         rates = trainer.rates(sizes | {"output_weight": self.width**-0.5, "output_bias": 0.5}, 0.1)
@@ -133,20 +126,20 @@ class Distilled(Trained):
         normals = self.learned.normals
         draws: list[Mapping[str, Tensor]] = [{}] if normals is None else [{"normals": each} for each in normals]
         outputs = torch.stack([trainer.outputs(index, {**tensors, **draw}) for draw in draws])
-        decoded = trainer.context.task.decode(Maps(outputs, basis=self.basis))
-        summary = trainer.context.task.summary(decoded, False)
+        decoded = trainer.fit.task.decode(Maps(outputs, basis=self.basis))
+        summary = trainer.fit.task.summary(decoded, False)
         summary.add(decoded)
         return summary.result()
 
-    def _untrained(self, context: FitContext) -> Student:
+    def _untrained(self, fit: FitContext) -> Student:
         """It shifts nothing, and its hidden units have mean 0 and variance 1 on the example batch."""
-        name, layer = list(chosen_layers(context.model, self.where, context.find_sites).items())[-1]
+        name, layer = list(self.layers(fit).items())[-1]
         check_plain(name, layer, self.name)
         if getattr(layer, "groups", 1) > 1:
             raise DubitoError(f"The layer {name!r} is a grouped convolution; choose another with where=.")
         own, axis = layer.get_parameter("weight").detach().float(), int(isinstance(layer, TRANSPOSED))
         weight = torch.randn(self.width, *own.movedim(axis, 0).shape[1:], device=own.device)
-        features, output = seen_at(context, name)
+        features, output = seen_at(fit, name)
         maps = applied(layer, features, weight.movedim(0, axis)), output
         hidden, outputs = (each.movedim(channel_axis(layer), -1).flatten(0, -2).float() for each in maps)
         unit, count = _spread(hidden), own.shape[axis]
@@ -154,7 +147,7 @@ class Distilled(Trained):
         tensors = [(weight / unit).movedim(0, axis).contiguous(), -hidden.mean(0) / unit]
         tensors += [own.new_zeros(2 * count, self.width), own.new_zeros(2 * count), own.new_tensor([scale, scale])]
         normals = paired_normals(own.new_empty(count), range(_DRAWS), (0,))
-        return Student(name, tensors, None if passes_straight_out(context, name) else normals / normals.std(0))
+        return Student(name, tensors, None if passes_straight_out(fit, name) else normals / normals.std(0))
 
 
 def _spread(rows: Tensor) -> float:

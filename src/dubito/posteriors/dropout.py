@@ -76,17 +76,17 @@ class Dropout(Posterior):
             "to the output with where=, or use method='none'."
         )
 
-    def fitted(self, context: FitContext) -> Posterior:
+    def fitted(self, fit: FitContext) -> Posterior:
         """Only a guessed rate is open to choice."""
-        if self.rate is not None or self.where not in ("auto", "head") or not context.has_labels:
+        if self.rate is not None or self.where not in ("auto", "head") or not fit.has_labels:
             return self
-        placed = self.placed(context.model, context.find_sites)
+        placed = self.placed(fit.model, fit.find_sites)
         assert isinstance(placed, Dropout)
         if placed.where == "own":
             return self
-        nlls = {rate: context.score(replace(self, rate=rate), quick=True).nll for rate in _ADDED_RATES}
-        best, plain = min(nlls, key=nlls.__getitem__), context.score(PointEstimate(), quick=True).nll
-        context.note(
+        nlls = {rate: fit.score(replace(self, rate=rate), quick=True).nll for rate in _ADDED_RATES}
+        best, plain = min(nlls, key=nlls.__getitem__), fit.score(PointEstimate(), quick=True).nll
+        fit.note(
             f"fit chose rate {best}: NLL {nlls[best]:.4f}, against {nlls[ADDED_RATE]:.4f} before and {plain:.4f} with "
             "no noise."
         )

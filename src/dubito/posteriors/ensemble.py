@@ -12,7 +12,7 @@ from dubito.core.protocols import Posterior, Sampling
 from dubito.core.torch_internals import unintercepted
 from dubito.nn.model_list import ModelList
 from dubito.posteriors.parts.members import SeparateMembers
-from dubito.posteriors.parts.trainer import Tensors, Trainer, check_positive
+from dubito.posteriors.parts.trainer import Tensors, Trainer
 from dubito.posteriors.parts.weights import Listed, injected
 
 
@@ -29,10 +29,7 @@ class Ensemble(SeparateMembers):
     spread: float = 0.3
 
     name: ClassVar[str] = "ensemble"
-
-    def check(self, model: nn.Module) -> None:
-        super().check(model)
-        check_positive(self, "spread")
+    positive_options: ClassVar = (*SeparateMembers.positive_options, "spread")
 
     def for_model(self, model: nn.Module) -> Posterior:
         return GivenMembers(len(model)) if isinstance(model, ModelList) else self

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dubito.core.errors import DubitoError
 from dubito.core.protocols import FitContext
@@ -15,7 +15,7 @@ from dubito.mcmc import NotMixedWarning, hmc
 from dubito.mcmc.chains import split_r_hat
 from dubito.posteriors.parts.layers import Where
 from dubito.posteriors.parts.members import Members
-from dubito.posteriors.parts.trainer import check_positive, fresh_leaves
+from dubito.posteriors.parts.trainer import fresh_leaves
 from dubito.posteriors.parts.weights import WeightSets
 
 MOST_WEIGHTS = 50_000
@@ -38,15 +38,12 @@ class Hamiltonian(Members):
     prior_std: float = 1.0
 
     name: ClassVar[str] = "hmc"
+    positive_options: ClassVar = (*Members.positive_options, "chains", "leapfrogs", "prior_std")
 
-    def check(self, model: nn.Module) -> None:
-        super().check(model)
-        check_positive(self, "chains", "leapfrogs", "prior_std")
-
-    def fitted(self, context: FitContext) -> Self:
-        trainer, names = self.trainer(context)
-        start = {name: each.detach() for name, each in fresh_leaves(context.model, names).items()}
-        sizes, everything = [each.numel() for each in start.values()], range(len(trainer.cached_batches))
+    def fitted(self, fit: FitContext) -> Self:
+        trainer, names = self.trainer(fit)
+        start = {name: each.detach() for name, each in fresh_leaves(fit.model, names).items()}
+        sizes, everything = [each.numel() for each in start.values()], range(len(trainer.batches))
         if sum(sizes) > MOST_WEIGHTS:
             raise DubitoError(
                 f"HMC takes at most {MOST_WEIGHTS:,} weights, not {sum(sizes):,}; choose fewer with where=."
@@ -74,7 +71,7 @@ class Hamiltonian(Members):
         outputs = torch.stack([trainer.outputs(0, named(each)).flatten()[:64] for each in kept.flatten(0, 1)])
         r_hat = float(split_r_hat(outputs.unflatten(0, kept.shape[:2])).median())
         verdict = "" if r_hat < _MIXED_R_HAT else " The chains have not mixed; give more steps or leapfrogs."
-        context.note(
+        fit.note(
             f"HMC accepted {chains.acceptance.mean():.0%} of its moves; R-hat of its outputs is {r_hat:.2f}.{verdict}"
         )
         flats = chains.samples.transpose(0, 1).flatten(0, 1)

@@ -1,7 +1,6 @@
 """The Kronecker-factored Laplace approximation (Ritter et al., 2018): a Gaussian around the trained weights."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import ClassVar, Self
@@ -12,12 +11,12 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError
 from dubito.core.maps import Maps
 from dubito.core.modules import TRANSPOSED
-from dubito.core.protocols import CachedBatch, FitContext, Noise, Posterior, Sampling
+from dubito.core.protocols import CachedBatch, FitContext, Noise
 from dubito.posteriors.parts.heads import check_plain, passes_straight_out, seen_at
 from dubito.posteriors.parts.kronecker import Factors, as_matrices, measure_factors
 from dubito.posteriors.parts.layer_gaussians import LayerGaussians, Shifts
-from dubito.posteriors.parts.layers import Where, check_where, chosen_layers
-from dubito.posteriors.parts.trainer import PIXELS_PER_OBSERVATION, check_positive, observations_in
+from dubito.posteriors.parts.layers import OverLayers, check_positive
+from dubito.posteriors.parts.trainer import PIXELS_PER_OBSERVATION, observations_in
 from dubito.posteriors.parts.weights import Trainable
 
 _SEARCH_DRAWS = 8
@@ -26,7 +25,7 @@ _NO_NOISE = 1e30  # a prior precision
 
 
 @dataclass(frozen=True, kw_only=True)
-class Laplace(Posterior):
+class Laplace(OverLayers):
     """It trains nothing: ``fit`` reads the data once.
 
     Attributes:
@@ -40,7 +39,6 @@ class Laplace(Posterior):
             they are. By default it is exact, unless that would be slow: a wide head on large maps gets at least 48.
     """
 
-    where: Where = "head"
     prior_precision: float | str = "held_out"
     pixels_per_observation: float | None = None
     closed_form: bool | None = None
@@ -48,6 +46,7 @@ class Laplace(Posterior):
     learned: LayerGaussians | None = field(default=None, repr=False)
 
     name: ClassVar[str] = "laplace"
+    positive_options: ClassVar = ("pixels_per_observation", "rank")
 
     @property
     def distinct_draws(self) -> int | None:
@@ -58,45 +57,37 @@ class Laplace(Posterior):
         return self.learned.factors[0].output_vectors[0] if self.learned and self.learned.rank else None
 
     def check(self, model: nn.Module) -> None:
-        check_where(model, self.where)
-        check_positive(self, "pixels_per_observation", "rank")
-        if isinstance(self.prior_precision, str) and self.prior_precision not in ("held_out", "evidence"):
-            raise DubitoError(f"prior_precision is {self.prior_precision!r}; give a number, 'evidence' or 'held_out'.")
+        super().check(model)
         if not isinstance(self.prior_precision, str):
-            check_positive(self, "prior_precision")
+            check_positive("prior_precision", self.prior_precision)
+        elif self.prior_precision not in ("held_out", "evidence"):
+            raise DubitoError(f"prior_precision is {self.prior_precision!r}; give a number, 'evidence' or 'held_out'.")
 
-    def learns(self, model: nn.Module) -> bool:
-        return True
-
-    def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
-        assert self.learned
-        return self.learned.active(model, sampling)
-
-    def fitted(self, context: FitContext) -> Self:
-        layers = chosen_layers(context.model, self.where, context.find_sites)
+    def fitted(self, fit: FitContext) -> Self:
+        layers = self.layers(fit)
         for name, layer in layers.items():
             check_plain(name, layer, self.name)
-        rank, factors = self._rank(context, layers), measure_factors(context, layers)
+        rank, factors = self._rank(fit, layers), measure_factors(fit, layers)
         squared_norm = sum(float(as_matrices(layer).cpu().double().square().sum()) for layer in layers.values())
 
         def by_evidence(pixels: float) -> LayerGaussians:
             return LayerGaussians(factors, best_prior_precision(factors, pixels, squared_norm), pixels, rank)
 
-        learned = by_evidence(self.pixels_per_observation or PIXELS_PER_OBSERVATION if context.is_dense else 1)
+        learned = by_evidence(self.pixels_per_observation or PIXELS_PER_OBSERVATION if fit.is_dense else 1)
         if not isinstance(self.prior_precision, str):
             learned = replace(learned, prior_precision=self.prior_precision)
         elif self.prior_precision == "held_out":
-            scales_data = context.is_dense and self.pixels_per_observation is None
-            learned = _best_held_out(context, replace(self, learned=learned), by_evidence if scales_data else None)
-        scale = f" and {learned.pixels_per_observation:.3g} pixels an observation" if context.is_dense else ""
-        context.note(f"The Laplace posterior has prior precision {learned.prior_precision:.3g}{scale}.")
+            scales_data = fit.is_dense and self.pixels_per_observation is None
+            learned = _best_held_out(fit, replace(self, learned=learned), by_evidence if scales_data else None)
+        scale = f" and {learned.pixels_per_observation:.3g} pixels an observation" if fit.is_dense else ""
+        fit.note(f"The Laplace posterior has prior precision {learned.prior_precision:.3g}{scale}.")
         return replace(self, learned=learned)
 
-    def _rank(self, context: FitContext, layers: dict[str, nn.Module]) -> int | None:
+    def _rank(self, fit: FitContext, layers: dict[str, nn.Module]) -> int | None:
         name, layer = list(layers.items())[-1]
         is_simple = len(layers) == 1 and getattr(layer, "groups", 1) == 1 and not isinstance(layer, TRANSPOSED)
-        if self.closed_form is not False and is_simple and passes_straight_out(context, name):
-            return self.rank or _affordable_rank(context, name, as_matrices(layer).shape[2])
+        if self.closed_form is not False and is_simple and passes_straight_out(fit, name):
+            return self.rank or _affordable_rank(fit, name, as_matrices(layer).shape[2])
         if self.closed_form:
             raise DubitoError(
                 "The closed form needs a single ungrouped last layer whose output the model at most resizes; take any "
@@ -105,11 +96,11 @@ class Laplace(Posterior):
         return None
 
 
-def _affordable_rank(context: FitContext, name: str, inputs: int) -> int:
-    if not context.is_dense:
+def _affordable_rank(fit: FitContext, name: str, inputs: int) -> int:
+    if not fit.is_dense:
         return inputs
-    _, output = seen_at(context, name)
-    cells_a_pixel = output[0].numel() / context.selected(Trainable(())).shape[1] / context.example.shape[2:].numel()
+    _, output = seen_at(fit, name)
+    cells_a_pixel = output[0].numel() / fit.selected(Trainable(())).shape[1] / fit.example.shape[2:].numel()
     return min(inputs, max(_LEAST_RANK, int(_PRODUCTS_A_PIXEL / (inputs * cells_a_pixel))))
 
 
@@ -126,13 +117,13 @@ def best_prior_precision(factors: Sequence[Factors], pixels_per_observation: flo
 
 
 def _best_held_out(
-    context: FitContext, start: Laplace, by_evidence: Callable[[float], LayerGaussians] | None
+    fit: FitContext, start: Laplace, by_evidence: Callable[[float], LayerGaussians] | None
 ) -> LayerGaussians:
-    """A walk from ``start``, in steps that make the posterior about three times as narrow or wide."""
+    """A search from ``start``, in steps that make the posterior about three times as narrow or wide."""
     first = start.learned
     assert first
-    cached_batches = context.cached_batches(start, held_out=True)
-    worthwhile = max(1e-3, 1 / max(1, sum(observations_in(each, PIXELS_PER_OBSERVATION) for each in cached_batches)))
+    batches = fit.cached_batches(start, held_out=True)
+    worthwhile = max(1e-3, 1 / max(1, sum(observations_in(each, PIXELS_PER_OBSERVATION) for each in batches)))
 
     def narrowed(steps: int) -> LayerGaussians:
         factor = 10 ** (steps / 2)
@@ -144,8 +135,8 @@ def _best_held_out(
             prior_precision=base.prior_precision * factor / first.pixels_per_observation * base.pixels_per_observation,
         )
 
-    nll = cache(lambda steps: _nll(context, cached_batches, replace(start, learned=narrowed(steps))))
-    plain = _nll(context, cached_batches, replace(start, learned=replace(first, prior_precision=_NO_NOISE)))
+    nll = cache(lambda steps: _nll(fit, batches, replace(start, learned=narrowed(steps))))
+    plain = _nll(fit, batches, replace(start, learned=replace(first, prior_precision=_NO_NOISE)))
     steps = 0
     while steps < 30 and (
         not nll(steps) <= plain + 1e-3 * abs(plain) + 1e-6 or nll(steps + 1) < nll(steps) - worthwhile
@@ -156,8 +147,8 @@ def _best_held_out(
     return narrowed(steps)
 
 
-def _nll(context: FitContext, cached_batches: Sequence[CachedBatch], candidate: Laplace) -> float:
-    """The lessons were recorded with another prior, whose noise gives way to the candidate's."""
+def _nll(fit: FitContext, batches: Sequence[CachedBatch], candidate: Laplace) -> float:
+    """The batches were cached under another prior, so the candidate's noise is put in the place of theirs."""
     learned = candidate.learned
     assert learned
 
@@ -171,10 +162,5 @@ def _nll(context: FitContext, cached_batches: Sequence[CachedBatch], candidate: 
 
     draws = range(candidate.distinct_draws or _SEARCH_DRAWS)
     with torch.no_grad():
-        outputs = [
-            torch.stack([cached_batch.outputs(partial(value_of, draw)) for draw in draws])
-            for cached_batch in cached_batches
-        ]
-    return context.nll(
-        [Maps(each, basis=candidate.basis) for each in outputs], [each.targets for each in cached_batches]
-    )
+        outputs = [torch.stack([batch.outputs(partial(value_of, draw)) for draw in draws]) for batch in batches]
+    return fit.nll([Maps(each, basis=candidate.basis) for each in outputs], [each.targets for each in batches])

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError
 from dubito.core.protocols import FitContext
 from dubito.optim import PSGLD, SGHMC, SGLD, Collector, CyclicalSchedule
+from dubito.optim.descent import descend
 from dubito.posteriors.parts.members import Members
-from dubito.posteriors.parts.trainer import Tensors, Trainer, check_positive, fresh_leaves, pull_towards, sizes_of
+from dubito.posteriors.parts.trainer import Tensors, Trainer, fresh_leaves, pull_towards, sizes_of
 from dubito.posteriors.parts.weights import WeightSets
 
 _SAMPLERS = {"sgld": SGLD, "psgld": PSGLD, "sghmc": SGHMC}
@@ -37,10 +38,10 @@ class Langevin(Members):
     steps: int = 1000
 
     name: ClassVar[str] = "sgld"
+    positive_options: ClassVar = (*Members.positive_options, "temperature")
 
     def check(self, model: nn.Module) -> None:
         super().check(model)
-        check_positive(self, "temperature")
         if self.sampler not in _SAMPLERS or self.cycles < 0:
             raise DubitoError(
                 f"sampler is {self.sampler!r} and cycles is {self.cycles}; use {', '.join(_SAMPLERS)}, and at least 0."
@@ -48,9 +49,9 @@ class Langevin(Members):
         if self.steps < 4 * max(self.members, self.cycles):
             raise DubitoError(f"{self.steps} steps are too few; give at least 4 for each member and for each cycle.")
 
-    def fitted(self, context: FitContext) -> Self:
-        trainer, names = self.trainer(context)
-        sizes, tensors = sizes_of(context.model, names), fresh_leaves(context.model, names)
+    def fitted(self, fit: FitContext) -> Self:
+        trainer, names = self.trainer(fit)
+        sizes, tensors = sizes_of(fit.model, names), fresh_leaves(fit.model, names)
         chain = nn.ParameterList(tensors.values())
         start, tensors = (
             {name: each.detach().clone() for name, each in tensors.items()},
@@ -71,7 +72,7 @@ class Langevin(Members):
         burn_in = 0 if schedule else int(_BURN_IN * self.steps)
         usable = self.cycles * int(schedule.cycle * (1 - _EXPLORATION)) if schedule else self.steps - burn_in
         collector = Collector(chain, burn_in, max(1, usable // self.members))
-        for _ in trainer.descend(optimizer, loss, schedule):
+        for _ in descend(optimizer, trainer.picks(0), loss, self.name, schedule):
             collector.step(schedule is None or schedule.sampling)
         members = [dict(zip(names, each.values(), strict=True)) for each in collector.samples[-self.members :]]
         return replace(self, learned=WeightSets.of(members))

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,13 +22,8 @@ class Items(Protocol):
     def __getitem__(self, index: int, /) -> Item: ...
 
 
-@dataclass(frozen=True)
-class Pair:
-    """The model's own input and its target, which are taken as they are."""
-
-    image: Tensor
-    target: Any
-    clip: Hashable = None
+Pair = tuple[Tensor, Any, Hashable]
+"""The model's own input, its target and its clip, which are taken as they are."""
 
 
 def as_pair(item: Any, index: int, label_kind: str | None) -> Pair:
@@ -37,7 +31,7 @@ def as_pair(item: Any, index: int, label_kind: str | None) -> Pair:
     if isinstance(item, Mapping) or (hasattr(item, "_asdict") and len(item) > 2):
         return _from_mapping(item if isinstance(item, Mapping) else item._asdict(), index, label_kind)
     if isinstance(item, Tensor) and label_kind is None:
-        return Pair(item, 0)
+        return item, 0, None
     if not (isinstance(item, (tuple, list)) and len(item) > 1 and isinstance(item[0], Tensor)):
         found = f"starts with a {type(item[0]).__name__}" if isinstance(item, (tuple, list)) and item else "is no pair"
         raise DubitoError(
@@ -51,7 +45,7 @@ def as_pair(item: Any, index: int, label_kind: str | None) -> Pair:
             "frames of clips {'image': image, 'target': target, 'clip_id': clip}. A model may take only one input."
         )
     # A name that no other example has is a clip of one frame, so this is right for names and for clips alike.
-    return Pair(item[0], item[1], Name(names[0]) if names else None)
+    return item[0], item[1], Name(names[0]) if names else None
 
 
 class Name(str):
@@ -67,7 +61,7 @@ def _from_mapping(item: Mapping[str, Any], index: int, label_kind: str | None) -
         ) from error
     batch = next(batches_of([collated]))
     target = batch.for_task(label_kind).labels()[0] if label_kind else 0
-    return Pair(batch.images[0], target, batch.clips[0] if batch.clips else None)
+    return batch.images[0], target, batch.clips[0] if batch.clips else None
 
 
 def origin_of(items: Items, index: int) -> tuple[int, int]:

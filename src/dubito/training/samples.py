@@ -22,12 +22,12 @@ from dubito.core.labels import IGNORE
 from dubito.core.seeds import generator, seeded
 from dubito.data.joined import JoinedSplit
 from dubito.data.layouts import Example, Split
-from dubito.data.loader import as_objects
+from dubito.data.loader import as_objects, spaced_indices
 from dubito.data.preprocess import Preprocess
 from dubito.engines.margins import Margins
 from dubito.tasks.objectives.base import Objective
 from dubito.training.augment import augment
-from dubito.training.items import Items, Pair, as_pair
+from dubito.training.items import Items, as_pair
 from dubito.training.recipe import Recipe
 from dubito.training.targets import Targets, named, resized_targets, target_of
 
@@ -103,7 +103,7 @@ class Samples:
             with seeded(*key) if self.may_be_random else nullcontext():
                 item = self.items[index]
             if not (isinstance(item, Example) or callable(item)):
-                return self._as_it_is(as_pair(item, index, self.objective.label_kind))
+                return self._as_it_is(*as_pair(item, index, self.objective.label_kind))
             example = self._at_working_size(item(rng) if callable(item) else item)
             if isinstance(item, Example) and self._cached_bytes < _CACHED_BYTES:
                 self._cache[index] = example
@@ -115,12 +115,12 @@ class Samples:
         image = self.preprocess.normalise(torch.from_numpy(pixels).permute(2, 0, 1)[None])[0]
         return Sample(image, self._for_heads(image, targets), example.clip, example.time)
 
-    def _as_it_is(self, pair: Pair) -> Sample:
-        image = pair.image.detach().as_subclass(Tensor).float()
-        targets = self._for_heads(image, named(pair.target, self.heads, self._kind))
+    def _as_it_is(self, image: Tensor, target: object, clip: Hashable) -> Sample:
+        image = image.detach().as_subclass(Tensor).float()
+        targets = self._for_heads(image, named(target, self.heads, self._kind))
         if self.margins:
             targets = {head: _over_input(each, image, self.margins) for head, each in targets.items()}
-        return Sample(image, targets, pair.clip, None)
+        return Sample(image, targets, clip, None)
 
     def _at_working_size(self, example: Example) -> Example:
         image = self.preprocess.scaled(example.image)[0].permute(1, 2, 0).contiguous().numpy()
@@ -167,8 +167,7 @@ class PlainBatches:
     defines_classes: bool = True
 
     def at_most(self, most: int) -> "PlainBatches":
-        places = np.linspace(0, len(self.indices) - 1, min(most, len(self.indices))).round().astype(int)
-        return replace(self, indices=[self.indices[place] for place in places])
+        return replace(self, indices=[self.indices[place] for place in spaced_indices(len(self.indices), most)])
 
     def __iter__(self) -> Iterator[Batch]:
         size = self.samples.recipe.batch_size if self.samples.plain_sample(0).image.numel() < 100_000 else 1

@@ -11,6 +11,7 @@ from dubito.data.files import find_inputs
 from dubito.data.images import PixelRange, read_image, to_float
 from dubito.data.layouts import Example, mnist, open_split
 from dubito.data.layouts.split import Record
+from dubito.data.loader import spaced_indices
 from dubito.training.plans import Plan
 
 _LONGEST_SIDE, _LOOKED_AT = 64, 32
@@ -29,9 +30,6 @@ class Unlabelled:
         image = read_image(record.source if record.pixels is None else record.pixels, self.pixel_range)
         return Example(image, 0, record.source)
 
-    def spaced(self, most: int) -> list[np.ndarray]:
-        return [self[index].image for index in range(0, len(self), max(1, len(self) // most))]
-
 
 def open_unlabelled(data: Path, split: str | None, pixel_range: PixelRange, plots: Path) -> Unlabelled:
     """Every image under the folder or its subfolder ``split``, but a run's ``plots``; or a split of MNIST's files."""
@@ -45,7 +43,7 @@ def open_unlabelled(data: Path, split: str | None, pixel_range: PixelRange, plot
 
 def vae_plan(images: Unlabelled, size: tuple[int, int] | None) -> Plan:
     """Grey images get one channel, and nearly black and white ones a Bernoulli."""
-    seen = [to_float(each) for each in images.spaced(_LOOKED_AT)]
+    seen = [to_float(images[index].image) for index in spaced_indices(len(images), _LOOKED_AT)]
     scale = min(1.0, _LONGEST_SIDE / max(seen[0].shape[:2]))
     size = size or (max(1, round(seen[0].shape[0] * scale)), max(1, round(seen[0].shape[1] * scale)))
     channels = 1 if all((each == each[..., :1]).all() for each in seen) else 3

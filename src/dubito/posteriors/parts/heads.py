@@ -58,28 +58,28 @@ def rewritten(model: nn.Module, name: str, change: Callable[[nn.Module, Tensor, 
         yield
 
 
-def seen_at(context: FitContext, name: str) -> tuple[Tensor, Tensor]:
-    """The input and the output of that layer, on the problem's example."""
+def seen_at(fit: FitContext, name: str) -> tuple[Tensor, Tensor]:
+    """The input and the output of that layer, on the example batch."""
     seen = []
 
     def keep(layer: nn.Module, features: Tensor, output: Tensor) -> Tensor:
         seen.append((features.clone(), output.clone()))
         return output
 
-    context.selected(_Rewritten(name, keep))
+    fit.selected(_Rewritten(name, keep))
     return seen[-1][0].clone(), seen[-1][1].clone()
 
 
-def passes_straight_out(context: FitContext, name: str) -> bool:
+def passes_straight_out(fit: FitContext, name: str) -> bool:
     """Whether the model does no more than resize this layer's output, so that further channels come through too."""
 
     def widen(layer: nn.Module, features: Tensor, output: Tensor) -> Tensor:
         """Only a resize turns the added channels into the same function of the others."""
         return torch.cat([output, -3 * output - 1], channel_axis(layer))
 
-    plain, layer = context.selected(Trainable(())), submodule(context.model, name)
+    plain, layer = fit.selected(Trainable(())), submodule(fit.model, name)
     try:
-        found = context.selected(_Rewritten(name, widen))
+        found = fit.selected(_Rewritten(name, widen))
     except DubitoError:
         return False
     expected = torch.cat([plain, -3 * plain - 1], 1).float()

@@ -72,7 +72,7 @@ def has_bias(layer: nn.Module) -> bool:
     return layer.bias is not None and not isinstance(layer, TRANSPOSED)
 
 
-def measure_factors(context: FitContext, layers: Mapping[str, nn.Module]) -> list[Factors]:
+def measure_factors(fit: FitContext, layers: Mapping[str, nn.Module]) -> list[Factors]:
     """One pass over the training data. Every labelled pixel of a map counts as an observation."""
     for name, layer in layers.items():
         if (width := max(as_matrices(layer).shape[1:])) > WIDEST:
@@ -81,30 +81,30 @@ def measure_factors(context: FitContext, layers: Mapping[str, nn.Module]) -> lis
                 "layers with where=."
             )
     probed, sums = _Probed(tuple(layers)), {name: _Sums(layer) for name, layer in layers.items()}
-    for cached_batch in context.stream(probed):
-        selected = cached_batch.outputs(lambda noise: noise.sample(range(1))[0])
+    for batch in fit.stream(probed):
+        selected = batch.outputs(lambda noise: noise.sample(range(1))[0])
         met = [torch.zeros((), dtype=torch.bool)] * len(probed.calls)
-        for probe in _probes(context.task, cached_batch, selected.detach()):
+        for probe in _probes(fit.task, batch, selected.detach()):
             outputs = [output for _, _, output in probed.calls]
             gradients = torch.autograd.grad(selected, outputs, probe, retain_graph=True, materialize_grads=True)
             for index, ((name, features, _), gradient) in enumerate(zip(probed.calls, gradients, strict=True)):
-                met[index] = met[index] | sums[name].add_gradients(gradient, features, cached_batch.pixels or 1)
+                met[index] = met[index] | sums[name].add_gradients(gradient, features, batch.pixels or 1)
         for (name, features, _), rows in zip(probed.calls, met, strict=True):
-            sums[name].add_inputs(features, rows if cached_batch.pixels else _labelled_rows(cached_batch, rows))
+            sums[name].add_inputs(features, rows if batch.pixels else _labelled_rows(batch, rows))
     return [each.factors(name) for name, each in sums.items()]
 
 
-def _labelled_rows(cached_batch: CachedBatch, met: Tensor) -> Tensor:
+def _labelled_rows(batch: CachedBatch, met: Tensor) -> Tensor:
     """An example counts even where the model is so sure of it that no gradient comes back."""
-    labelled = known(cached_batch.targets).reshape(len(cached_batch.targets), -1).any(1)
+    labelled = known(batch.targets).reshape(len(batch.targets), -1).any(1)
     return labelled.repeat_interleave(len(met) // len(labelled)) if len(met) % len(labelled) == 0 else met
 
 
-def _probes(task: Task, cached_batch: CachedBatch, selected: Tensor) -> Iterable[Tensor]:
+def _probes(task: Task, batch: CachedBatch, selected: Tensor) -> Iterable[Tensor]:
     """Vectors whose outer products add up to the outputs' Fisher information: exactly for a few, else on average."""
-    mask, channels = known(cached_batch.targets), selected.shape[1]
+    mask, channels = known(batch.targets), selected.shape[1]
     mask = mask[:, None] if mask.ndim < selected.ndim else torch.cat([mask] * (channels // mask.shape[1]), 1)
-    count = max(1, min(_EXACT_OUTPUTS, _PROBED_VALUES // selected.numel())) if cached_batch.pixels else _EXACT_OUTPUTS
+    count = max(1, min(_EXACT_OUTPUTS, _PROBED_VALUES // selected.numel())) if batch.pixels else _EXACT_OUTPUTS
     for number in range(min(count, channels)):
         signs = torch.randint_like(selected, 2) * 2 - 1
         if channels <= count:

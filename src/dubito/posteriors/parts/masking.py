@@ -33,7 +33,7 @@ class Masker:
         self.sites_met = 0
 
     def dropped(
-        self, features: Tensor, rate: float, channel_axis: int | None, origin: str, softness: float = 0.0
+        self, features: Tensor, rate: float, channel_axis: int | None, origin: str, temperature: float = 0.0
     ) -> Tensor:
         """Every image of the batch gets the same mask, so that its result does not depend on the others."""
         batch, shape = self.sampling.batch_size, list(features.shape)
@@ -52,7 +52,7 @@ class Masker:
             self.stratified,
             features.device,
             features.dtype,
-            softness,
+            temperature,
             origin=origin,
             by_channel=channel_axis is not None and features.ndim > 2,
             is_folded=is_folded,

@@ -1,7 +1,6 @@
 """What the methods that train several sets of weights share."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -9,8 +8,8 @@ from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.modules import copied
-from dubito.core.protocols import FitContext, Sampling
-from dubito.posteriors.parts.layers import chosen_layers, parameter_names
+from dubito.core.protocols import FitContext
+from dubito.posteriors.parts.layers import parameter_names
 from dubito.posteriors.parts.trainer import Tensors, Trained, Trainer, fresh_leaves, pull_towards, sizes_of
 from dubito.posteriors.parts.weights import Trainable, WeightSets
 
@@ -33,14 +32,10 @@ class Members(Trained):
         if not isinstance(self.members, int) or not 2 <= self.members <= MOST_MEMBERS:
             raise DubitoError(f"members is {self.members!r}; give a whole number from 2 to {MOST_MEMBERS:,}.")
 
-    def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
-        assert self.learned
-        return self.learned.active(model, sampling)
-
-    def trainer(self, context: FitContext) -> tuple[Trainer, tuple[str, ...]]:
+    def trainer(self, fit: FitContext) -> tuple[Trainer, tuple[str, ...]]:
         """With the names of the tensors that train."""
-        names = parameter_names(context.model, chosen_layers(context.model, self.where, context.find_sites))
-        return Trainer(context, context.cached_batches(Trainable(names)), self, self.name), names
+        names = parameter_names(fit.model, self.layers(fit))
+        return Trainer(fit, fit.cached_batches(Trainable(names)), self, self.name), names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,12 +49,12 @@ class SeparateMembers(Members):
 
     fresh: bool = False
 
-    def fitted(self, context: FitContext) -> Self:
-        trainer, names = self.trainer(context)
+    def fitted(self, fit: FitContext) -> Self:
+        trainer, names = self.trainer(fit)
         return replace(self, learned=WeightSets.of([self._member(trainer, names, n) for n in range(self.members)]))
 
     def _member(self, trainer: Trainer, names: Sequence[str], number: int) -> Tensors:
-        model, trainer = trainer.context.model, replace(trainer, title=f"member {number + 1} of {self.members}")
+        model, trainer = trainer.fit.model, replace(trainer, title=f"member {number + 1} of {self.members}")
         sizes, tensors = sizes_of(model, names), fresh_leaves(_reset(model, names) if self.fresh else model, names)
         counts = self.diversify(trainer, tensors, sizes, number)
         start = {name: each.detach().clone() for name, each in tensors.items()}

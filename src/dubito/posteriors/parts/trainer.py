@@ -1,150 +1,106 @@
-"""Training some of a model's tensors on lessons, without touching the model."""
+"""Training some of a model's tensors on cached batches, without touching the model."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dubito.core.errors import DivergedError, DubitoError
 from dubito.core.labels import known
 from dubito.core.modules import tensors_in, typical_size
-from dubito.core.protocols import CachedBatch, FitContext, Noise, Posterior
-from dubito.core.seeds import RandomFunctions, generator, unwatched
-from dubito.posteriors.parts.layers import Where, check_where
-from dubito.posteriors.parts.weights import Listed
+from dubito.core.protocols import CachedBatch, FitContext, Noise
+from dubito.core.seeds import generator
+from dubito.nn import penalty
+from dubito.optim.descent import minimise
+from dubito.posteriors.parts.layers import OverLayers
+from dubito.posteriors.parts.weights import Listed, Trainable
 
 Tensors = Mapping[str, Tensor]
 
 PIXELS_PER_OBSERVATION = 1024
 _STEP_EXAMPLES, _STEP_MAPS = 32, 2
-_BLOWN_UP = 1e4  # times the first loss
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trained(Posterior):
+class Trained(OverLayers):
     """The options of every method that trains, starting from the model's weights.
 
     Attributes:
-        where: The layers that train; see ``Where``. Normalisation and all other layers stay as they are.
         steps: Of the optimizer, each on at least 32 examples or 2 maps.
         learning_rate: By default it follows the size of the weights.
         pixels_per_observation: Neighbouring pixels say much the same, so this many count as one against the prior.
     """
 
-    where: Where = "head"
     steps: int = 300
     learning_rate: float | None = None
     pixels_per_observation: float = PIXELS_PER_OBSERVATION
 
-    def check(self, model: nn.Module) -> None:
-        check_where(model, self.where)
-        check_positive(self, "steps", "learning_rate", "pixels_per_observation")
-
-    def learns(self, model: nn.Module) -> bool:
-        return True
+    positive_options: ClassVar[tuple[str, ...]] = ("steps", "learning_rate", "pixels_per_observation")
 
 
-def check_positive(posterior: Posterior, *names: str) -> None:
-    for name in names:
-        value = getattr(posterior, name)
-        if value is not None and not (isinstance(value, (int, float)) and 0 < value < math.inf):
-            raise DubitoError(f"{name} is {value!r}; give a number above 0.")
-
-
-def observations_in(cached_batch: CachedBatch, pixels_per_observation: float) -> float:
+def observations_in(batch: CachedBatch, pixels_per_observation: float) -> float:
     """Its targets, each counted once. Those of a map are counted in pixels."""
-    count = float(known(cached_batch.targets).sum())
-    return count * cached_batch.pixels / pixels_per_observation if cached_batch.pixels else count
+    count = float(known(batch.targets).sum())
+    return count * batch.pixels / pixels_per_observation if batch.pixels else count
 
 
 @dataclass(frozen=True)
 class Trainer:
     """``title`` names the run in progress reports and errors."""
 
-    context: FitContext
-    cached_batches: Sequence[CachedBatch]
+    fit: FitContext
+    batches: Sequence[CachedBatch]
     options: Trained
     title: str
 
     @cached_property
     def observations(self) -> float:
-        counted = sum(observations_in(each, self.options.pixels_per_observation) for each in self.cached_batches)
+        counted = sum(observations_in(each, self.options.pixels_per_observation) for each in self.batches)
         # However small a map is, it says as much as one label.
         return max(counted, sum(self.sizes))
 
     @cached_property
     def sizes(self) -> list[int]:
-        return [len(each.targets) for each in self.cached_batches]
+        return [len(each.targets) for each in self.batches]
 
     def picks(self, seed: int) -> Iterator[list[int]]:
-        """The lessons of each step, in a new order for each pass over them."""
+        """The batches of each step, in a new order for each pass over them."""
         rng, order = generator(seed), list[int]()
-        wanted = min(_STEP_MAPS if self.cached_batches[0].pixels else _STEP_EXAMPLES, sum(self.sizes))
+        wanted = min(_STEP_MAPS if self.batches[0].pixels else _STEP_EXAMPLES, sum(self.sizes))
         for step in range(self.options.steps):
             picked: list[int] = []
             while sum(self.sizes[index] for index in picked) < wanted:
-                order = order or rng.permutation(len(self.cached_batches)).tolist()
+                order = order or rng.permutation(len(self.batches)).tolist()
                 picked.append(order.pop())
             yield picked
-            self.context.report(f"Training {self.title}", step + 1, self.options.steps)
+            self.fit.report(f"Training {self.title}", step + 1, self.options.steps)
 
     def outputs(self, index: int, tensors: Tensors) -> Tensor:
         def value_of(noise: Noise) -> Tensor:
             assert isinstance(noise, Listed)
             return tensors[noise.name].to(noise.values[0])
 
-        return self.cached_batches[index].outputs(value_of)
+        return self.batches[index].outputs(value_of)
 
     def nll(self, picked: Sequence[int], tensors: Tensors, counts: Sequence[Tensor] | None = None) -> Tensor:
-        """The mean over these lessons' targets. ``counts`` say how often each example of each lesson is taken."""
+        """The mean over the targets of the picked batches. ``counts`` say how often each example is taken."""
         sums, total = [], 0
         for index in picked:
-            targets = self.cached_batches[index].targets
-            each = self.context.task.nll(self.outputs(index, tensors), targets).reshape(len(targets), -1).sum(1)
+            targets = self.batches[index].targets
+            each = self.fit.task.nll(self.outputs(index, tensors), targets).reshape(len(targets), -1).sum(1)
             sums.append((each if counts is None else each * counts[index].to(each)).sum())
             total += int(known(targets).sum())
         return torch.stack(sums).sum() / max(total, 1)
-
-    def descend(
-        self,
-        optimizer: torch.optim.Optimizer,
-        loss_of: Callable[[list[int]], Tensor],
-        schedule: torch.optim.lr_scheduler.LRScheduler | None = None,
-        seed: int = 0,
-    ) -> Iterator[None]:
-        """Yields after each step, before the schedule moves on."""
-        limit, watch = math.inf, RandomFunctions()
-        for step, picked in enumerate(self.picks(seed), 1):
-            with unwatched(), watch if step == 1 or watch.was_needed else nullcontext():
-                loss = loss_of(picked)
-            if not abs(loss) < limit:
-                cause = "the data or the model's output" if step == 1 else "learning_rate, which may be too high"
-                raise DivergedError(
-                    f"Training {self.title} diverged in step {step}: the loss became {loss.item():.3g}; check {cause}. "
-                    "The predictor is as it was before."
-                )
-            limit = min(limit, _BLOWN_UP * (abs(loss.item()) + 10))
-            with unwatched():
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-            yield
-            if schedule:
-                schedule.step()
 
     def minimise(
         self, tensors: Tensors, rates: Mapping[str, float], loss_of: Callable[[list[int]], Tensor], seed: int = 0
     ) -> None:
         """Adam with a cosine schedule, at a rate for each tensor."""
         optimizer = torch.optim.Adam([{"params": [tensors[name]], "lr": rate} for name, rate in rates.items()])
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.options.steps)
-        for _ in self.descend(optimizer, loss_of, schedule, seed):
-            pass
+        minimise(optimizer, self.picks(seed), loss_of, self.title, self.options.steps)
 
     def rates(self, sizes: Mapping[str, float], share: float = 0.02) -> dict[str, float]:
         """Steps of a ``share`` of the weights' size, and less where many layers move at once."""
@@ -171,7 +127,32 @@ def pull_towards(centres: Tensors, stds: Mapping[str, float], tensors: Tensors) 
     return torch.stack([(tensors[name] - centres[name]).square().sum() / (2 * stds[name] ** 2) for name in stds]).sum()
 
 
-def resampled(sizes: Sequence[int], rng: np.random.Generator) -> Sequence[Tensor]:
-    """How often each example is drawn, in as many draws with replacement as there are examples."""
-    total = sum(sizes)
-    return torch.from_numpy(np.bincount(rng.integers(total, size=total), minlength=total)).split(list(sizes))
+def widened(model: nn.Module) -> nn.Module:
+    """In place, to at least float32: variances and Adam's moments underflow in less."""
+    return (
+        model.float() if any(each.is_floating_point() and each.itemsize < 4 for each in model.parameters()) else model
+    )
+
+
+def train_converted(
+    fit: FitContext,
+    options: Trained,
+    model: nn.Module,
+    sizes: Mapping[Tensor, float],
+    rates: Mapping[Tensor, float],
+) -> None:
+    """Train, in place, a copy of the model whose layers have noise and a penalty of their own.
+
+    Weights move by their ``sizes``, and the parameters of the noise at these ``rates``.
+    """
+    for module in model.modules():
+        if hasattr(type(module), "always_on"):
+            module.always_on = True  # type: ignore[assignment]
+    names = {tensor: name for name, tensor in tensors_in(model.requires_grad_(False)).items()}
+    tensors = {names[each]: each.requires_grad_() for each in (*sizes, *rates)}
+    trainer = Trainer(fit, fit.cached_batches(Trainable(tuple(tensors)), model), options, options.name)
+    all_rates = trainer.rates({names[each]: size for each, size in sizes.items()})
+    all_rates |= {names[each]: rate for each, rate in rates.items()}
+    trainer.minimise(
+        tensors, all_rates, lambda picked: trainer.nll(picked, tensors) + penalty(model) / trainer.observations
+    )

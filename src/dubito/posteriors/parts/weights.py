@@ -111,7 +111,7 @@ class WeightSets:
 
 @dataclass(frozen=True)
 class Trainable(Posterior):
-    """For lessons: the tensors of these names count as noise, so that all else is computed once."""
+    """The tensors of these names count as noise, so a cached batch computes everything else only once."""
 
     names: tuple[str, ...]
 
