@@ -1,7 +1,5 @@
 """Distilling, choosing a method, and what loading keeps."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -36,17 +34,43 @@ def test_a_teacher_must_suit():
             fitted("segmentation", "distill", teacher=teacher)
 
 
-@pytest.mark.parametrize("sharpness", [0.2, 1, 4])
-def test_auto_is_never_worse_than_the_plain_model(sharpness):
-    each = world("classification")
-    model = copy.deepcopy(each.model)
-    for tensor in model[-1].parameters():
-        tensor.data *= sharpness
-    p = dubito.wrap(model, each.task, "auto", methods=["laplace", "dropout", "bbb"]).fit(each.train, each.val)
-    assert dubito.evaluate(p, each.val)["nll"] <= dubito.evaluate(p.plain(), each.val)["nll"] + 1e-6
+TRUE_WEIGHTS = torch.tensor([[2.0, 0, 0, 0], [0, 2, 0, 0], [0, 0, 2, 0]])
+
+
+def drawn_from(weights, count):
+    inputs = torch.randn(count, 4)
+    return [(inputs, torch.multinomial((inputs @ weights.T).softmax(1), 1)[:, 0])]
+
+
+def linear(weights):
+    model = torch.nn.Linear(4, 3, bias=False)
+    model.weight.data = weights.clone()
+    return model
+
+
+def fresh_nll(predictor):
+    torch.manual_seed(1)
+    return dubito.evaluate(predictor, drawn_from(TRUE_WEIGHTS, 4000))["nll"]
+
+
+def test_auto_chooses_the_method_that_mends_a_wrong_model():
+    """The model leans on an input that means nothing. Of these methods, only the bootstrap trains that away."""
+    model = linear(TRUE_WEIGHTS + torch.tensor([[0, 0, 0, 2.0], [0, 0, 0, -2], [0, 0, 0, 0]]))
+    p = dubito.wrap(model, "classification", "auto", methods=["laplace", "bootstrap", "dropout"])
+    p.fit(drawn_from(TRUE_WEIGHTS, 400), drawn_from(TRUE_WEIGHTS, 400))
     rows = [line.split() for line in p.notes[0].splitlines()[1:5]]
-    assert [row[0] for row in rows] == ["none", "laplace", "dropout", "bbb"]
-    assert [row[0] for row in rows if row[-1] == "chosen"] == [p.posterior.name]
+    assert [row[0] for row in rows] == ["none", "laplace", "bootstrap", "dropout"]
+    assert [row[0] for row in rows if row[-1] == "chosen"] == [p.posterior.name] == ["bootstrap"]
+    best = fresh_nll(dubito.wrap(linear(TRUE_WEIGHTS), "classification", "none"))
+    assert fresh_nll(p) < best + 0.03 < fresh_nll(p.plain()) - 0.2
+
+
+def test_auto_keeps_the_true_model_when_training_would_spoil_it():
+    noisy = drawn_from(TRUE_WEIGHTS / 10, 400)
+    p = dubito.wrap(linear(TRUE_WEIGHTS), "classification", "auto", methods=["bootstrap"])
+    assert p.fit(noisy, drawn_from(TRUE_WEIGHTS, 400)).posterior.name == "none"
+    spoiled = dubito.wrap(linear(TRUE_WEIGHTS), "classification", "bootstrap").fit(noisy)
+    assert fresh_nll(p) < fresh_nll(spoiled) - 0.2
 
 
 def test_without_val_auto_never_trains_on_the_slice_that_it_judges_on():

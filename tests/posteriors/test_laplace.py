@@ -129,14 +129,21 @@ def test_a_model_that_ends_in_a_softmax_takes_draws_instead(method):
 
 
 @pytest.mark.parametrize("sharpness", [0.3, 1, 5])
-def test_it_is_no_worse_than_the_plain_model_and_helps_an_overconfident_one(sharpness):
-    model, val = copy.deepcopy(world("segmentation").model), world("segmentation").val
-    for each in model.head.parameters():
-        each.data *= sharpness
-    p = fitted("segmentation", "laplace", model)
-    ours, plain = (dubito.evaluate(each, val)["nll"] for each in (p, p.plain()))
-    assert ours < plain * (0.8 if sharpness > 1 else 1.002)
-    assert ("That is worse" in p.notes[-1]) == (ours > plain + 1e-4)
+def test_on_fresh_data_it_helps_an_overconfident_model_and_hardly_harms_another(sharpness):
+    truth = nn.Conv2d(3, 3, 1, bias=False).requires_grad_(False)
+    truth.weight.copy_(1.5 * torch.eye(3)[:, :, None, None])
+
+    def drawn(count):
+        images = torch.randn(count, 3, 8, 8)
+        return [(images, torch.distributions.Categorical(logits=truth(images).movedim(1, -1)).sample())]
+
+    model, fresh = copy.deepcopy(truth), drawn(128)
+    model.weight *= sharpness
+    p = dubito.wrap(model, "segmentation", "laplace").fit(drawn(32), drawn(32))
+    ours, plain = (dubito.evaluate(each, fresh)["nll"] for each in (p, p.plain()))
+    assert ours < plain * (0.8 if sharpness > 1 else 1.005)
+    if sharpness != 1:  # the noise softens the model, which suits one of the two
+        assert ("That is worse" in p.notes[-1]) == (sharpness < 1)
 
 
 def test_what_cannot_be_done_is_refused():
