@@ -11,6 +11,7 @@ import torch
 import dubito
 from dubito.calibration.objects import fit_objects
 from dubito.core.boxes import box_iou
+from dubito.core.evidence import Evidence
 from dubito.data.loader import checked_for
 from dubito.metrics.matching import matched
 from dubito.metrics.objects import ObjectMetrics
@@ -38,7 +39,7 @@ def judged(predictions: list) -> dict:
 
 def cross_calibrated(predictions: list) -> list:
     fits = [fit_objects(((matched(predictions[n], truths[n]), None) for n in half), 0.9)[0] for half in HALVES]
-    return [fits[1 - number % 2].after(found) for number, found in enumerate(predictions)]
+    return [fits[1 - number % 2].after(found, Evidence()) for number, found in enumerate(predictions)]
 
 
 def scene(found: dubito.ObjectPrediction, truth) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,7 +9,7 @@ from worlds import blobs, labelled, oracle
 
 import dubito
 from dubito import DubitoError
-from dubito.predictor.fitting import feature_hooks
+from dubito.predictor.features import feature_hooks
 
 pytestmark = pytest.mark.usefixtures("quick_fits")
 
@@ -59,13 +59,17 @@ def test_vectors_volumes_and_padded_images():
         assert_close(out.image_novelty[:1], predictor(inputs[:1]).image_novelty, rtol=1e-2, atol=1e-3)
 
 
-def test_the_second_opinion_learns_the_labels_not_the_decoder():
+def test_the_feature_probe_learns_the_labels_not_the_decoder():
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, 2, 1), nn.Upsample(scale_factor=4), nn.Conv2d(8, 2, 1)]
     images = blobs(40, size=64)
     labels = images[:, 0].gt(0).long()
     predictor = dubito.wrap(nn.Sequential(*layers), "segmentation", "none").fit([(images, labels)])
-    assert (predictor(images).clues[:, :2].argmax(1) == labels[:, 2::4, 2::4]).float().mean() > 0.9
+    _, evidence = predictor.with_signals(
+        call := predictor.plan(images), predictor.summarise(call, predictor.draw(call)).result()
+    )
+    probs = predictor.signals[-1].probe_outputs(evidence)[:, :2]
+    assert (probs.argmax(1) == labels[:, 2::4, 2::4]).float().mean() > 0.9
     val = [(-images, 1 - labels)]
     assert dubito.evaluate(predictor.calibrate(val), val)["auroc_risk"] > 0.9
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torchvision.tv_tensors import BoundingBoxes
 
 import dubito
-from dubito.calibration import ObjectCalibration
+from dubito.calibration.objects import ObjectCalibration
 from dubito.core.objects import Objects
 from dubito.models.embeddings import embedding_loss
 from dubito.objects import instance_map, likely_mistakes, mask_entropy

@@ -10,6 +10,7 @@ from objects.scenes import grouped, truth
 from scipy.stats import multivariate_normal
 
 from dubito.calibration.objects import fit_objects
+from dubito.core.evidence import Evidence
 from dubito.metrics.matching import matched
 from dubito.metrics.objects import ObjectMetrics
 from dubito.metrics.pdq import PDQ, bivariate_cdf
@@ -104,7 +105,7 @@ def test_calibration_makes_scores_and_box_intervals_honest():
     before, after, covered = ObjectMetrics(), ObjectMetrics(), []
     for found, true in (image() for _ in range(100)):
         before.update(found, true)
-        matches = after.update(calibration.after(found), true)
+        matches = after.update(calibration.after(found, Evidence()), true)
         lower, upper = matches.found.only(matches.is_right).box_interval
         covered += (matches.errors.abs() <= (upper - lower) / 2).flatten().tolist()
     before, after = before.result(), after.result()

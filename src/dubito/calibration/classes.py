@@ -1,19 +1,21 @@
 """Calibration for classes: a temperature inside every draw, then conformal limits and the risk model."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor
 
+from dubito.calibration.base import Calibration, Results
 from dubito.calibration.conformal import Misses
 from dubito.calibration.risk import RiskModel, RiskSamples
 from dubito.calibration.seen import NO_PROMISE
-from dubito.core.batches import Batch
+from dubito.core.evidence import Evidence
 from dubito.core.float64 import near_float64
 from dubito.core.labels import IGNORE
 from dubito.core.maps import Maps
-from dubito.core.prediction import ClassPrediction, Prediction, nonconformity
+from dubito.core.prediction import ClassPrediction, nonconformity
 from dubito.core.records import record
 from dubito.core.summary import ClassSummary
 
@@ -22,23 +24,23 @@ _TEMPERATURES = (0.05, 50.0)
 
 @record("class_calibration")
 @dataclass(frozen=True)
-class ClassCalibration:
+class ClassCalibration(Calibration):
     """The temperature divides each draw's logits, so total = aleatoric + epistemic still holds."""
 
     temperature: float = 1.0
-    coverage: float | None = None
     set_limit: float | None = None
     mask_limits: Sequence[float | None] = ()
     risk: RiskModel | None = None
-    on_training_images: bool = False
-    learned_on: Tensor | None = field(default=None, repr=False, compare=False)  # the images' fingerprints
 
     def before(self, decoded: Maps) -> Maps:
         return replace(decoded, values=decoded.values.to(decoded.dtype) / self.temperature)
 
-    def after(self, prediction: Prediction) -> Prediction:
-        assert isinstance(prediction, ClassPrediction)
-        risk = self.risk(prediction) if self.risk else None
+    @property
+    def gives_risk(self) -> bool:
+        return self.risk is not None
+
+    def after(self, prediction: ClassPrediction, evidence: Evidence) -> ClassPrediction:
+        risk = self.risk(prediction, evidence) if self.risk else None
         return prediction.with_added(risk=risk, set_limit=self.set_limit, mask_limits=self.mask_limits)
 
     def describe(self) -> str:
@@ -48,9 +50,9 @@ class ClassCalibration:
             + NO_PROMISE * self.on_training_images
         )
 
-    def for_training_images(self) -> "ClassCalibration":
+    def for_training_images(self) -> Self:
         """A model is right too often on those, so they can show that it is too sure, but never the opposite."""
-        return ClassCalibration(max(self.temperature, 1.0), on_training_images=True)
+        return type(self)(max(self.temperature, 1.0), on_training_images=True)
 
     def nll(self, draws: Maps, targets: Tensor) -> float:
         """Of the mean probabilities, for (S, 1, C, N) logits and (1, N) ids."""
@@ -59,36 +61,26 @@ class ClassCalibration:
         true = summary.probs.gather(1, targets[:, None]) / summary.weight
         return float(-near_float64(true).clamp_(min=1e-38).double().log().mean())
 
-    def fit_scale(self, draws: Maps, targets: Tensor) -> "ClassCalibration":
+    def fit_scale(self, draws: Maps, targets: Tensor) -> Self:
         """With the temperature of least NLL."""
         from scipy.optimize import minimize_scalar
 
         def cost(log_temperature: float) -> float:
             # A standard normal prior: without a single error, the NLL alone would fall for ever.
             prior = log_temperature**2 / 2 / targets.numel()
-            return ClassCalibration(math.exp(log_temperature)).nll(draws, targets) + prior
+            return type(self)(math.exp(log_temperature)).nll(draws, targets) + prior
 
         bounds = tuple(map(math.log, _TEMPERATURES))
-        return ClassCalibration(math.exp(minimize_scalar(cost, bounds=bounds, options={"xatol": 1e-3}).x))
+        return type(self)(math.exp(minimize_scalar(cost, bounds=bounds, options={"xatol": 1e-3}).x))
 
-    def completed(self, results: Iterable[tuple[Prediction, Batch]], coverage: float) -> tuple["ClassCalibration", int]:
-        """With what is learned from whole predictions, and the number of independent units among them."""
+    def completed(self, results: Results, coverage: float) -> tuple[Self, int]:
         sets, masks, samples = Misses(), None, RiskSamples()
-        for prediction, batch in results:
-            assert isinstance(prediction, ClassPrediction)
-            targets = batch.labels()
+        for prediction, evidence, batch in results:
+            targets, masks = batch.labels(), masks or Misses(prediction.shape[1])
+            true_probs = prediction.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0]
             sets.add(prediction.set_scores(targets), targets.clamp(max=0), batch.clips)
-            masks = masks or Misses(prediction.shape[1])
-            masks.add(
-                nonconformity(prediction.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0]), targets, batch.clips
-            )
-            samples.add(prediction, prediction.labels != targets, targets != IGNORE)
-        limit = sets.limits(coverage)[0]
-        calibration = ClassCalibration(
-            self.temperature,
-            None if limit is None else coverage,
-            limit,
-            masks.limits(coverage) if masks else (),
-            samples.fit(),
-        )
-        return calibration, sets.units()[0]
+            masks.add(nonconformity(true_probs), targets, batch.clips)
+            samples.add(prediction, evidence, prediction.labels != targets, targets != IGNORE)
+        limit, mask_limits = sets.limits(coverage)[0], masks.limits(coverage) if masks else ()
+        learned = replace(self, set_limit=limit, mask_limits=mask_limits, risk=samples.fit())
+        return replace(learned, coverage=None if limit is None else coverage), sets.units()[0]

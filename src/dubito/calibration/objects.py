@@ -1,23 +1,23 @@
 """Calibration for objects: the score, the risk, and the spread of the boxes."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dubito.calibration.base import Calibration, Results
 from dubito.calibration.conformal import Misses
 from dubito.calibration.regression import fit_variance
 from dubito.core.boxes import box_sides
 from dubito.core.errors import DubitoError
-from dubito.core.maps import Maps
+from dubito.core.evidence import Evidence
 from dubito.core.noise_shapes import GAUSSIAN
 from dubito.core.objects import ObjectPrediction
-from dubito.core.prediction import Prediction
 from dubito.core.records import record
-from dubito.metrics.matching import Matches
+from dubito.metrics.matching import Matches, matched
 
 USUAL_BOX_STD = 0.1
 """Of a box's side. It was chosen so that 90% intervals hold that share of DETR's coordinates on COCO."""
@@ -25,7 +25,7 @@ USUAL_BOX_STD = 0.1
 
 @record("object_calibration")
 @dataclass(frozen=True)
-class ObjectCalibration:
+class ObjectCalibration(Calibration):
     """A detection is right if it finds an object of its class at an IoU of 0.5.
 
     Attributes:
@@ -38,29 +38,35 @@ class ObjectCalibration:
     risk_weights: Sequence[float]
     box_scale: float
     box_noise: float
-    coverage: float | None = None
     interval_stds: float | None = None
-    learned_on: Tensor | None = field(default=None, repr=False, compare=False)  # the images' fingerprints
 
-    def before(self, decoded: Maps) -> Maps:
-        return decoded
+    @property
+    def gives_risk(self) -> bool:
+        return True
 
-    def after(self, prediction: Prediction) -> ObjectPrediction:
-        assert isinstance(prediction, ObjectPrediction)
-        clues, old = _clues(prediction), prediction.confidence[:, None]
-        new = (clues[:, :2] @ clues.new_tensor(self.score_weights)).sigmoid()[:, None]
+    def after(self, prediction: ObjectPrediction, evidence: Evidence) -> ObjectPrediction:
+        inputs, old = _risk_inputs(prediction), prediction.confidence[:, None]
+        new = (inputs[:, :2] @ inputs.new_tensor(self.score_weights)).sigmoid()[:, None]
         # The other classes shrink with the best, or with the room that it leaves.
         others = prediction.probs * torch.minimum(new / old, (1 - new) / (1 - old).clamp(min=1e-6))
         return replace(
             prediction,
             probs=others.scatter(1, prediction.labels[:, None], new),
-            risk=(-clues @ clues.new_tensor(self.risk_weights)).sigmoid(),
+            risk=(-inputs @ inputs.new_tensor(self.risk_weights)).sigmoid(),
             box_covariance=self.box_scale * prediction.box_covariance + _of_sides(prediction, self.box_noise),
             interval_stds=self.interval_stds,
         )
 
     def describe(self) -> str:
         return f"risk, box variance times {self.box_scale:.3g}, plus ({self.box_noise**0.5:.1%} of a side)^2"
+
+    def completed(self, results: Results, coverage: float) -> tuple["ObjectCalibration", int]:
+        def images() -> Iterator[tuple[Matches, object]]:
+            for prediction, _, batch in results:
+                for index, truth in enumerate(batch.objects or ()):
+                    yield matched(prediction[index].resized(truth.size), truth), batch.clips and batch.clips[index]
+
+        return fit_objects(images(), coverage)
 
 
 AS_MEASURED = ObjectCalibration((0.0, 1.0), (0.0, 1.0, 0.0, 0.0), box_scale=1.0, box_noise=0.0)
@@ -82,22 +88,22 @@ def fit_objects(results: Iterable[tuple[Matches, object]], coverage: float) -> t
         raise DubitoError(
             "No detection matches an object; check that the labels have the model's classes, or give more."
         )
-    clues, is_right = (
-        torch.cat([_clues(each.found) for each, _ in images]),
+    inputs, is_right = (
+        torch.cat([_risk_inputs(each.found) for each, _ in images]),
         torch.cat([each.is_right for each, _ in images]),
     )
     sides = torch.cat([box_sides(each.boxes) for each in rights]).flatten()
     errors = torch.cat([each.errors for each, _ in images]).flatten() / sides
     spreads = torch.cat([each.box_std for each in rights]).flatten() / sides
     calibration = ObjectCalibration(
-        fit_scores(clues[:, 1], is_right),
-        _logistic(clues, is_right),
+        fit_scores(inputs[:, 1], is_right),
+        _logistic(inputs, is_right),
         *fit_variance(errors.square(), spreads.square(), False, GAUSSIAN),
     )
     misses = Misses()
     for right, (matches, clip) in zip(rights, images, strict=True):
         if len(right.boxes):
-            stds = (matches.errors.abs() / calibration.after(right).box_std.clamp(min=1e-12)).reshape(1, -1)
+            stds = (matches.errors.abs() / calibration.after(right, Evidence()).box_std.clamp(min=1e-12)).reshape(1, -1)
             misses.add(stds.log(), torch.zeros_like(stds, dtype=torch.long), [clip])
     if (limit := misses.limits(coverage)[0]) is not None:
         calibration = replace(calibration, coverage=coverage, interval_stds=math.exp(min(limit, 80)))
@@ -115,17 +121,17 @@ def _of_sides(found: ObjectPrediction, share: float) -> Tensor:
     return torch.diag_embed(share * box_sides(found.boxes).square())
 
 
-def _clues(found: ObjectPrediction) -> Tensor:
+def _risk_inputs(found: ObjectPrediction) -> Tensor:
     doubt = (1.01 - found.spatial).log() - math.log(0.01)
     return torch.stack([torch.ones_like(doubt), found.confidence.logit(1e-6), doubt, 1 - found.count], 1)
 
 
-def _logistic(clues: Tensor, is_right: Tensor) -> list[float]:
+def _logistic(inputs: Tensor, is_right: Tensor) -> list[float]:
     """Under a standard normal prior around leaving the score as it is."""
-    clues, start = clues.double(), F.one_hot(torch.tensor(1), clues.shape[1]).double()
+    inputs, start = inputs.double(), F.one_hot(torch.tensor(1), inputs.shape[1]).double()
     weights = start
     for _ in range(200):
         # This bound on the curvature makes every step go downhill.
-        gradient = clues.T @ ((clues @ weights).sigmoid() - is_right.double()) + weights - start
-        weights = weights - torch.linalg.solve(clues.T @ clues / 4 + torch.eye(len(start)), gradient)
+        gradient = inputs.T @ ((inputs @ weights).sigmoid() - is_right.double()) + weights - start
+        weights = weights - torch.linalg.solve(inputs.T @ inputs / 4 + torch.eye(len(start)), gradient)
     return weights.tolist()

@@ -1,18 +1,19 @@
 """Calibration for regression: the scale of the variance, then conformal intervals."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
+from dubito.calibration.base import Calibration, Results
 from dubito.calibration.conformal import Misses
 from dubito.calibration.seen import NO_PROMISE
-from dubito.core.batches import Batch
+from dubito.core.evidence import Evidence
 from dubito.core.maps import Maps
 from dubito.core.noise_shapes import NOISE_SHAPES, NoiseShape
-from dubito.core.prediction import Prediction, RegressionPrediction
+from dubito.core.prediction import RegressionPrediction
 from dubito.core.records import record
 from dubito.core.summary import RegressionSummary
 
@@ -21,22 +22,15 @@ _TINY = 1e-30
 
 @record("regression_calibration")
 @dataclass(frozen=True)
-class RegressionCalibration:
+class RegressionCalibration(Calibration):
     """For each output: a ``scale`` on both variances, and a ``noise`` variance where the model predicts none."""
 
     scale: Sequence[float] = (1.0,)
     noise: Sequence[float] = (0.0,)
-    coverage: float | None = None
     interval_stds: float | None = None
     noise_shape: str = "gaussian"
-    on_training_images: bool = False
-    learned_on: Tensor | None = field(default=None, repr=False, compare=False)  # the images' fingerprints
 
-    def before(self, decoded: Maps) -> Maps:
-        return decoded
-
-    def after(self, prediction: Prediction) -> RegressionPrediction:
-        assert isinstance(prediction, RegressionPrediction)
+    def after(self, prediction: RegressionPrediction, evidence: Evidence) -> RegressionPrediction:
         mean = prediction.mean
         scale, noise = mean.new_tensor([self.scale, self.noise]).view(2, -1, *[1] * (mean.ndim - 2))
         aleatoric, epistemic = prediction.aleatoric * scale + noise, prediction.epistemic * scale
@@ -56,7 +50,7 @@ class RegressionCalibration:
         """For (S, 1, K, N) draws and (1, C, N) targets. A model that predicts no noise has it fitted first."""
         prediction = _summarised(draws, targets)
         is_complete = prediction.aleatoric.any() or any(self.noise)
-        prediction = (self if is_complete else self.fit_scale(draws, targets)).after(prediction)
+        prediction = (self if is_complete else self.fit_scale(draws, targets)).after(prediction, Evidence())
         squared = (prediction.mean - targets).double().square()
         return float(NOISE_SHAPES[self.noise_shape].nll(squared, prediction.total.double() + _TINY).nanmean())
 
@@ -69,13 +63,9 @@ class RegressionCalibration:
         scale, noise = zip(*fits, strict=True)
         return RegressionCalibration(scale, noise, noise_shape=self.noise_shape)
 
-    def completed(
-        self, results: Iterable[tuple[Prediction, Batch]], coverage: float
-    ) -> tuple["RegressionCalibration", int]:
-        """With conformal intervals, and the number of independent units that they rest on."""
+    def completed(self, results: Results, coverage: float) -> tuple["RegressionCalibration", int]:
         misses = Misses()
-        for prediction, batch in results:
-            assert isinstance(prediction, RegressionPrediction)
+        for prediction, _, batch in results:
             stds = (prediction.mean - batch.labels()).abs() / (prediction.total + _TINY).sqrt()
             misses.add(stds.nan_to_num(0).log(), batch.labels().isfinite().long() - 1, batch.clips)
         limit = misses.limits(coverage)[0]

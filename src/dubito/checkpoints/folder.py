@@ -16,11 +16,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from dubito.checkpoints.migration import from_version_1
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.files import replacing
 
 MANIFEST = "dubito.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TENSORS_NAME = re.compile(r"tensors-[0-9a-f]{12}\.safetensors")
 
 
@@ -50,15 +51,15 @@ def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         settings = json.loads((folder / MANIFEST).read_bytes())
         version = settings.pop("version")
-        if version == FORMAT_VERSION:
+        if version in (1, FORMAT_VERSION):
             checksum = settings.pop("sha256")
             path = _tensors_path(folder, checksum)
-            data = path.read_bytes()
+            data, settings = path.read_bytes(), from_version_1(settings) if version == 1 else settings
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(folder, error) from error
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise DubitoError(
-            f"{folder} has format version {version}, and this dubito reads version {FORMAT_VERSION}; upgrade dubito."
+            f"{folder} has format version {version}, and this dubito reads up to {FORMAT_VERSION}; upgrade dubito."
         )
     if hashlib.sha256(data).hexdigest() != checksum:
         raise damaged(folder, ValueError(f"{path.name} does not match its checksum"))

@@ -54,11 +54,11 @@ def fit(
     if data is None and (split or val_split or held_out or coverage is not None):
         raise DubitoError("--split, --val-split, --held-out and --coverage are about labelled data; give --data.")
     from dubito.calibration.conformal import check_coverage
-    from dubito.calibration.novelty import check_false_alarm_rate
     from dubito.checkpoints.folder import MANIFEST
     from dubito.cli.fit_data import FitData, choose_data
     from dubito.core.files import check_writable, locked
     from dubito.jobs.results import users_inputs
+    from dubito.signals.novelty import check_false_alarm_rate
 
     check_coverage(coverage)
     check_false_alarm_rate(false_alarm_rate)

@@ -164,6 +164,9 @@ class ObjectPrediction(Prediction):
         }
         return means if self.image_novelty is None else means | {"novelty": self.image_novelty}
 
+    def with_novelty(self, for_images: Tensor, for_pixels: Tensor | None) -> Self:
+        return self.with_added(image_novelty=for_images)
+
     def check_pixels(self) -> None:
         """Refuse boxes that the model gave as shares of the image."""
         if _are_shares(self.boxes[self.confidence >= SURE], self.image_size):

@@ -25,9 +25,7 @@ class Prediction:
         risk: After ``calibrate``, for classes: the probability that the predicted class is wrong.
         novelty: After ``fit``: how unlike the training images the features are.
         image_novelty: (B,) novelty of each whole image. Above 1, it counts as unfamiliar.
-        clues: What the features say of each cell of pixels, for ``risk`` to read.
         draws: (S, B, C, *) probabilities or means of every draw, if they were asked for.
-        stride: Input pixels to one of its own. It is above 1 only inside a stream.
         is_enlarged: The model's maps are larger than its input, as in super-resolution.
     """
 
@@ -36,9 +34,7 @@ class Prediction:
     risk: Tensor | None = None
     novelty: Tensor | None = None
     image_novelty: Tensor | None = None
-    clues: Tensor | None = field(default=None, repr=False)
     draws: Tensor | None = None
-    stride: int = field(default=1, repr=False)
     is_enlarged: bool = field(default=False, repr=False)
 
     @cached_property
@@ -78,11 +74,18 @@ class Prediction:
         vars(other).update(added)
         return other
 
+    def with_novelty(self, for_images: Tensor, for_pixels: Tensor | None) -> Self:
+        """From (B,) scores, and (B, 1, *) ones if there are any. Without them each pixel has that of its image."""
+        shape = self.total.shape
+        novelty = for_images.view(-1, *[1] * (len(shape) - 1)) if for_pixels is None else for_pixels
+        novelty = novelty if novelty.ndim == len(shape) else novelty[:, 0]
+        return self.with_added(novelty=novelty.expand(shape).contiguous(), image_novelty=for_images)
+
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """This prediction with ``change`` applied to each tensor but ``image_novelty``, and with no clues."""
-        values = {each.name: getattr(self, each.name) for each in fields(self)} | {"image_novelty": None, "clues": None}
+        """This prediction with ``change`` applied to each tensor but ``image_novelty``."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)} | {"image_novelty": None}
         changed: dict[str, Any] = {name: change(value) for name, value in values.items() if isinstance(value, Tensor)}
-        return replace(self, clues=None, **changed)
+        return replace(self, **changed)
 
     def size_for(self, image_size: Sequence[int]) -> tuple[int, ...]:
         """The size of the maps that are given for an image: its own, unless that would shrink an enlarged map."""
@@ -92,7 +95,7 @@ class Prediction:
         """This prediction with its maps at ``size``."""
         if self.map_size in ((), tuple(size)):
             return self
-        return self.map(lambda maps: resize_maps(maps, size)).with_added(stride=1)
+        return self.map(lambda maps: resize_maps(maps, size))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +108,7 @@ class ClassPrediction(Prediction):
     Attributes:
         probs: (B, C, *) mean probabilities.
         class_variance: (B, C, *) variance of each probability over the draws, if it was asked for.
-        set_limit: The highest ``surprise`` that ``sets`` takes in. ``mask_limits`` are the same for ``mask``.
+        set_limit: The highest ``nonconformity`` that ``sets`` takes in. ``mask_limits`` are the same for ``mask``.
     """
 
     probs: Tensor

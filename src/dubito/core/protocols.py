@@ -1,4 +1,4 @@
-"""The seams between methods, tasks and runners.
+"""The seams between methods, tasks, signals and engines.
 
 Shapes use one alphabet throughout: S draws, B batch, C classes or outputs, * any spatial axes.
 """
@@ -10,14 +10,21 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 
-from dubito.core.maps import Maps
+from dubito.core.augmentation import Augmentation
+from dubito.core.batches import Batch
+from dubito.core.evidence import Cells, Evidence
+from dubito.core.maps import Maps, cropped, unpadded_size
 from dubito.core.prediction import Prediction
 from dubito.core.summary import Summary
 
 if TYPE_CHECKING:
+    from dubito.calibration.base import Calibration
+    from dubito.engines.hooks import FeatureHook
     from dubito.tasks.judges.base import Judge
     from dubito.tasks.objectives.base import Objective
     from dubito.tasks.views.base import View
+
+Size = Sequence[int]
 
 
 class Noise(Protocol):
@@ -33,7 +40,7 @@ class Noise(Protocol):
 class Sampling:
     """What a posterior is told about one forward pass.
 
-    It must get every random tensor from ``inject``: that is how a runner learns what the noise reaches.
+    It must get every random tensor from ``inject``: that is how an engine learns what the noise reaches.
     """
 
     seed: int
@@ -77,6 +84,11 @@ class Posterior:
         """For a closed form, the ``basis`` of the maps that the model gives while it is active."""
         return None
 
+    @property
+    def augmentations(self) -> Sequence[Augmentation]:
+        """For a method that varies the input and not the model, one for each draw. The first changes nothing."""
+        return ()
+
     def check(self, model: nn.Module) -> None:
         """Refuse a model that this posterior cannot work on, or options that make no sense."""
 
@@ -113,6 +125,9 @@ class Task:
     has_likelihood: ClassVar[bool] = True
     finds_objects: ClassVar[bool] = False
     """Whether its results vary in number and order, so that they make no fixed graph and cannot be smoothed."""
+    takes_tiles: ClassVar[bool] = False
+    tiles_large_inputs: ClassVar[bool] = False
+    """Whether it does so unasked, which is safe only if a pixel's answer needs no far context."""
 
     def view(self) -> "View":
         """How its predictions are drawn and written to files."""
@@ -126,7 +141,7 @@ class Task:
         """How a model is trained for it."""
         raise NotImplementedError
 
-    def calibration(self) -> Any:
+    def calibration(self) -> "Calibration":
         """One that changes nothing."""
         raise NotImplementedError
 
@@ -160,6 +175,33 @@ class Task:
         """(S, B, C, *) probabilities or means."""
         raise NotImplementedError
 
+    def allowed(self, augmentation: Augmentation, channels: int | None) -> Augmentation:
+        """As much of it as ``undone`` can undo, for a map of so many ``channels`` or else for another output."""
+        return augmentation
+
+    def undone(self, decoded: Maps, flip: bool, view: Size, padded: Size, size: Size) -> Maps:
+        """Draws for an input of ``size``, from those for a ``view`` of it that the model got ``padded``."""
+        if not self.is_dense(decoded.shape[1:], (1, 1, *padded)):
+            return decoded
+        maps = cropped(decoded.whole(), kept := unpadded_size(decoded.shape[3:], padded, view))
+        target = [round(own * new / old) for own, new, old in zip(kept, size, view, strict=True)]
+        return Maps(maps.flip(-1) if flip else maps).resized(target)
+
+    def check(self, prediction: Any, class_names: Sequence[str] | None) -> None:
+        """Refuse a result that cannot be what the user meant."""
+
+    def uncalibrated(self, prediction: Any) -> Prediction:
+        """As users get it before ``calibrate``."""
+        return prediction
+
+    def lined_up(self, batch: Batch, prediction: Prediction) -> Batch:
+        """With its targets checked, in the form that metrics read, and at the size of the prediction."""
+        raise NotImplementedError
+
+    def class_map(self, batch: Batch, prediction: Any) -> Tensor | None:
+        """(B, *) the one class of each pixel, by the labels or else by the model. None if pixels have no such thing."""
+        return None
+
     def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
         """Users' targets for predictions of ``shape``, (B, C, *), in the form that metrics read."""
         raise NotImplementedError
@@ -172,6 +214,15 @@ class Task:
         """L times ``vectors`` along axis 1, where L L^T is the Fisher information of each output."""
         raise NotImplementedError
 
+    def predictive_nll(self, prediction: Any, targets: Tensor) -> Tensor | None:
+        """Nats for each target under a whole prediction. None where that takes a fitted noise level."""
+        return None
+
+    @property
+    def lacks_noise(self) -> bool:
+        """Whether its likelihood needs ``with_noise_of``."""
+        return False
+
     def with_noise_of(self, selected: Tensor, targets: Tensor) -> "Task":
         """This task with any noise level that its likelihood lacks taken from these errors."""
         return self
@@ -179,6 +230,30 @@ class Task:
     def divergence(self, student: Prediction, teacher: Prediction) -> Tensor:
         """How far apart the two are in all but their epistemic uncertainty, in about nats."""
         raise NotImplementedError
+
+
+class Signal:
+    """Evidence about an error, beside the draws. It is a frozen dataclass marked ``@record``, and so can be saved.
+
+    Attributes:
+        hooks: Where it reads the model's features.
+        predicts_classes: It was learned for one task's classes, so it holds only as long as a calibration does.
+    """
+
+    name: ClassVar[str]
+    predicts_classes: ClassVar[bool] = False
+    hooks: Sequence["FeatureHook"]
+
+    def added_to(self, prediction: Prediction, evidence: Evidence) -> Prediction:
+        """With any scores of its own that users see. The maps still have their padding."""
+        return prediction
+
+    def risk_inputs(self, cells: Cells, evidence: Evidence) -> dict[str, Tensor]:
+        """Named (B, D, *) maps over the cells, for the risk to learn from. The names are saved with it."""
+        return {}
+
+    def describe(self) -> str:
+        return ""
 
 
 class CachedBatch(Protocol):
@@ -248,9 +323,9 @@ class FitContext(Protocol):
         """As many batches as fit in memory, for repeated use. ``model`` is a changed copy to run instead."""
 
     def nll(self, draws: Sequence[Maps], targets: Sequence[Tensor]) -> float:
-        """Of the prediction from some lessons' stacked outputs."""
+        """Of the prediction from some cached batches' stacked outputs."""
 
     def score(self, posterior: Posterior, *, quick: bool = False) -> Score: ...
 
     def apart(self) -> "FitContext":
-        """The same problem, with nothing held out that is also trained on."""
+        """The same data, with nothing held out that is also trained on."""

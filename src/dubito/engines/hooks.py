@@ -19,7 +19,7 @@ from dubito.core.torch_internals import unintercepted
 _WIDE = 512
 
 
-@record("tap")
+@record("hook")
 @dataclass(frozen=True)
 class FeatureHook:
     """What goes into or comes out of one call of a module."""

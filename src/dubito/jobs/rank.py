@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from dubito.calibration.density import narrowed
 from dubito.core.errors import DubitoError
 from dubito.core.files import folded, identity, replacing
 from dubito.core.opencv import cv2
@@ -29,11 +28,12 @@ from dubito.jobs.job import Job, Pending
 from dubito.jobs.journal import Entry, Row
 from dubito.jobs.progress import Progress
 from dubito.jobs.selection import choose
-from dubito.predictor.fitting import feature_hooks
+from dubito.predictor.features import feature_hooks
 from dubito.predictor.inputs import read_for, tensors_for
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.request import Request
 from dubito.predictor.saving import fingerprint_of
+from dubito.signals.density import narrowed
 
 _FEATURE_WIDTH, _FEATURE_GRID, _THUMBNAIL = 128, 3, (8, 6)
 

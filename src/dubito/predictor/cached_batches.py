@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +17,10 @@ from dubito.core.protocols import Noise, Posterior
 from dubito.core.seeds import generator
 from dubito.engines.cached_forward import CachedForward
 from dubito.engines.forward import Forward
+from dubito.predictor.pipeline import Pipeline
 from dubito.tasks.targets import LabelCheck, targets_at_working_size
 
-if TYPE_CHECKING:
-    from dubito.predictor.predictor import Predictor
-
-MEMORY = 2**31  # bytes, for all the lessons of one run
+MEMORY = 2**31  # bytes, for all the cached batches of one run
 _GRID_POINTS = 8192
 
 
@@ -43,7 +41,7 @@ class GridBatch:
 class GridBatchMaker:
     """``plain`` is the predictor with no noise."""
 
-    def __init__(self, plain: "Predictor") -> None:
+    def __init__(self, plain: Pipeline) -> None:
         self._plain, self._rng, self.label_check = plain, generator(0), LabelCheck()
         self._shapes: dict[torch.Size, Prediction] = {}
 
@@ -56,8 +54,7 @@ class GridBatchMaker:
         )
 
     def forward(self, images: Tensor, posterior: Posterior, model: nn.Module | None = None) -> Forward:
-        self.outline(images)
-        forward = self._plain.forward_for(self._plain.padded(images), samples=1)
+        forward = self._plain.forward_for(images)
         forward = replace(forward, posterior=posterior, bfloat16=False, one_by_one=False)
         if model is None:
             return forward
@@ -65,7 +62,7 @@ class GridBatchMaker:
         return replace(forward, model=model, images=forward.images.float() if is_widened else forward.images)
 
     def cached_batch(
-        self, batch: Batch, posterior: Posterior, model: nn.Module | None, teacher: "Predictor | None", record: bool
+        self, batch: Batch, posterior: Posterior, model: nn.Module | None, teacher: Pipeline | None, record: bool
     ) -> GridBatch:
         task = self._plain.task
         outline, forward = self.outline(batch.images), self.forward(batch.images, posterior, model)
@@ -83,7 +80,7 @@ class GridBatchMaker:
         )
 
 
-def _taught(teacher: "Predictor", images: Tensor, outline: Prediction) -> Prediction:
+def _taught(teacher: Pipeline, images: Tensor, outline: Prediction) -> Prediction:
     prediction = teacher(images).map(lambda values: values.to(outline.total.device))
     if type(prediction) is not type(outline) or prediction.shape != outline.shape:
         raise DubitoError(

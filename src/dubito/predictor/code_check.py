@@ -20,8 +20,7 @@ from dubito.nn.masks import Masks
 from dubito.nn.model_list import ModelList
 from dubito.posteriors.dropout import Dropout
 from dubito.posteriors.point import PointEstimate
-from dubito.predictor.predictor import Predictor
-from dubito.tasks.objects import ObjectTask
+from dubito.predictor.pipeline import Pipeline
 
 _VALUES, _OBJECTS = 256, 16
 _NUDGE = 1e-3  # to the input, to see what rounding could do to the outputs
@@ -36,7 +35,7 @@ class CodeCheck:
     """Its field names are part of the saved format.
 
     Attributes:
-        values: From the output, that of each model in a list, and then from the features at each tap.
+        values: From the output, that of each model in a list, and then from the features at each hook.
         tolerances: For each, the relative error that rounding in float32 or the model's own randomness may cause.
         slack: The factor on them for the device and type that gave ``values``.
         rates: Those of the model's own dropout, where a calibration depends on them: plain outputs do not show them.
@@ -48,10 +47,10 @@ class CodeCheck:
     slack: float
     rates: Sequence[float] | None = None
 
-    def holds_for(self, model: nn.Module, task: Task, taps: Sequence[FeatureHook]) -> bool:
-        """``task`` and ``taps`` are as they were saved."""
+    def holds_for(self, model: nn.Module, task: Task, hooks: Sequence[FeatureHook]) -> bool:
+        """``task`` and ``hooks`` are as they were saved."""
         try:
-            found = _outputs(model, task, taps, self.shape)
+            found = _outputs(model, task, hooks, self.shape)
         except DubitoError:
             return False
         slack = max(self.slack, _slack(model))
@@ -60,16 +59,16 @@ class CodeCheck:
             for saved, now, tolerance in zip(self.values, found, self.tolerances, strict=True)
         )
 
-    def has_rates_of(self, predictor: Predictor) -> bool:
+    def has_rates_of(self, predictor: Pipeline) -> bool:
         return self.rates is None or list(self.rates) == _rates(predictor, self.shape)
 
 
-def code_check_of(predictor: Predictor) -> CodeCheck | None:
+def code_check_of(predictor: Pipeline) -> CodeCheck | None:
     """None where no input that the model takes is known."""
-    model, task, taps = predictor.model, predictor.asked_task, _taps(predictor)
+    model, task, hooks = predictor.model, predictor.asked_task, predictor.hooks
     for shape in _shapes(predictor):
         with suppress(DubitoError):
-            found, nudged = (_outputs(model, task, taps, shape, nudge) for nudge in (0, _NUDGE))
+            found, nudged = (_outputs(model, task, hooks, shape, nudge) for nudge in (0, _NUDGE))
             values = [each[:_OBJECTS].clone() if each.ndim == 2 else each for each in found]
             tolerances = [_LEAST_TOLERANCE + 3 * _error(*pair) for pair in zip(values, nudged, strict=True)]
             if all(map(math.isfinite, tolerances)):
@@ -78,46 +77,42 @@ def code_check_of(predictor: Predictor) -> CodeCheck | None:
     return None
 
 
-def give_same_features(first: Predictor, second: Predictor, taps: Sequence[FeatureHook]) -> bool:
-    """Whether the first draws of two predictors on one model agree at ``taps``, as they do ahead of all noise."""
+def give_same_features(first: Pipeline, second: Pipeline, hooks: Sequence[FeatureHook]) -> bool:
+    """Whether the first draws of two predictors on one model agree at ``hooks``, as they do ahead of all noise."""
     for shape in _shapes(first):
         with suppress(DubitoError):
-            ours, theirs = captures = FeatureCapture(taps), FeatureCapture(taps)
+            ours, theirs = captures = FeatureCapture(hooks), FeatureCapture(hooks)
             for predictor, capture in zip((first, second), captures, strict=True):
                 replace(predictor.variant().forward_for(_input(first.model, shape)), captures=[capture])(0)
-            return all(torch.allclose(each, theirs.features[tap], 1e-3, 1e-4) for tap, each in ours.features.items())
+            return all(torch.allclose(each, theirs.features[hook], 1e-3, 1e-4) for hook, each in ours.features.items())
     return False
 
 
-def _taps(predictor: Predictor) -> list[FeatureHook]:
-    return [tap for part in (predictor.novelty, predictor.second_opinion) if part for tap in part.taps]
-
-
-def _shapes(predictor: Predictor) -> Iterator[list[int]]:
+def _shapes(predictor: Pipeline) -> Iterator[list[int]]:
     """The cheapest first."""
     channels = input_channels(predictor.model)
     yield [1, channels, *([32] * 3 if takes_volumes(predictor.model) else [64] * 2)]
     if size := predictor.tile or predictor.preprocess.size:
         yield [1, channels, *size]
-    if predictor._last_shape:
-        yield [1, *predictor._last_shape[1:]]
+    if predictor.last_shape:
+        yield [1, *predictor.last_shape[1:]]
     yield from [[1, each.in_features] for each in predictor.model.modules() if isinstance(each, nn.Linear)][:1]
     yield [1, channels, 224, 224]
 
 
 def _outputs(
-    model: nn.Module, task: Task, taps: Sequence[FeatureHook], shape: Sequence[int], nudge: float = 0
+    model: nn.Module, task: Task, hooks: Sequence[FeatureHook], shape: Sequence[int], nudge: float = 0
 ) -> list[Tensor]:
     forward = Forward(model, task, PointEstimate(), _input(model, shape, nudge), seed=int(nudge > 0), samples=1)
-    passes = [replace(forward, captures=[capture := FeatureCapture(taps)])]
+    passes = [replace(forward, captures=[capture := FeatureCapture(hooks)])]
     passes += [replace(forward, model=each) for each in list(model)[1:]] if isinstance(model, ModelList) else []
     outputs = [each(0).cpu().float() for each in passes]
-    is_table = isinstance(task, ObjectTask) and outputs[0].ndim == 3
-    features = (capture.features.get(tap, torch.zeros(1)).cpu() for tap in taps)
+    is_table = task.finds_objects and outputs[0].ndim == 3
+    features = (capture.features.get(hook, torch.zeros(1)).cpu() for hook in hooks)
     return [*(each[0].T if is_table else _some_of(each) for each in outputs), *map(_some_of, features)]
 
 
-def _rates(predictor: Predictor, shape: Sequence[int]) -> list[float] | None:
+def _rates(predictor: Pipeline, shape: Sequence[int]) -> list[float] | None:
     model, dropout = predictor.model, predictor.posterior
     if not isinstance(dropout, Dropout) or dropout.where == "head":
         return None

@@ -1,9 +1,8 @@
 """A predictor's plan, in words."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +13,13 @@ from dubito.core.seeds import generator, seeded
 from dubito.core.shadow import shadow_of
 from dubito.engines.forward import Forward
 from dubito.engines.sites import find_sites
-from dubito.predictor.padding import Padder
-
-if TYPE_CHECKING:
-    from dubito.predictor.predictor import Predictor
+from dubito.predictor.pipeline import Pipeline
 
 _SITES_LISTED = 12
 
 
-def describe(predictor: "Predictor") -> str:
-    calibration, novelty = predictor.calibration, predictor.novelty
+def describe(predictor: Pipeline) -> str:
+    calibration = predictor.calibration
     parts = [
         predictor.task.name,
         _method(predictor),
@@ -32,12 +28,12 @@ def describe(predictor: "Predictor") -> str:
         predictor.tile and f"tiles of {'x'.join(map(str, predictor.tile))}",
         calibration.describe() if calibration else "not calibrated",
         calibration and calibration.coverage and f"conformal coverage {calibration.coverage:.0%}",
-        novelty and novelty.describe(),
+        *(signal.describe() for signal in predictor.signals),
     ]
     return "; ".join(str(part) for part in parts if part) + "."
 
 
-def _method(predictor: "Predictor") -> str:
+def _method(predictor: Pipeline) -> str:
     posterior = predictor.posterior
     if not predictor.is_ready:
         return f"{posterior.name}, which needs fit"
@@ -46,30 +42,27 @@ def _method(predictor: "Predictor") -> str:
     return f"{posterior.name}, {predictor.samples} draws" if posterior.stochastic else "one plain pass"
 
 
-def explain(predictor: "Predictor", images: Tensor | None, last_shape: Sequence[int] | None) -> str:
+def explain(predictor: Pipeline, images: Tensor | None) -> str:
     heading = "\n".join([describe(predictor), *predictor.notes])
     if not predictor.is_ready:
         return heading
     if images is not None:
         return "\n".join([heading, *_plan(predictor, images.to(predictor.device))])
-    noise = generator(0).standard_normal(last_shape or _likely_shape(predictor), "float32")
+    noise = generator(0).standard_normal(predictor.last_shape or _likely_shape(predictor), "float32")
     try:
         return "\n".join([heading, *_plan(predictor, torch.from_numpy(noise).to(predictor.device, predictor.dtype))])
     except ModelError:
         return f"{heading}\nThe noise is placed on the first call; pass a batch to explain() to see where."
 
 
-def _plan(predictor: "Predictor", images: Tensor) -> list[str]:
+def _plan(predictor: Pipeline, images: Tensor) -> list[str]:
     images = on_grid(images, tiles[0].region) if (tiles := predictor.tiles_for(images)) else images
 
-    def accepted(padded: Tensor) -> tuple[Forward, Sequence[int] | None]:
-        forward = predictor.forward_for(padded, afresh=True)
-        shape = forward(0).shape
-        return forward, shape[2:] if predictor.task.is_dense(shape, padded.shape) else None
-
-    forward = Padder().run(images, accepted)
+    forward = predictor.placed_afresh(predictor.forward_for(images))
     sites = find_sites(forward)
     lines = ["Noise:" if sites else "No noise: the epistemic uncertainty is zero."]
+    if predictor.posterior.augmentations and predictor.samples > 1:
+        lines = ["Each draw runs the whole model on a mirrored or resized input."]
     lines += [f"  {site.module or type(predictor.model).__name__}: {site.noise.describe()}" for site in sites]
     if len(sites) > _SITES_LISTED:
         lines[1 + _SITES_LISTED :] = [f"  and {len(sites) - _SITES_LISTED} more sites"]
@@ -91,7 +84,7 @@ def _plain_seconds(forward: Forward) -> float:
         return _seconds(lambda: forward.task.call(model, images.clone()), forward.images)
 
 
-def _likely_shape(predictor: "Predictor") -> tuple[int, ...]:
+def _likely_shape(predictor: Pipeline) -> tuple[int, ...]:
     for module in predictor.model.modules():
         if isinstance(module, nn.Linear):
             return 1, module.in_features

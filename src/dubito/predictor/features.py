@@ -1,64 +1,69 @@
-"""One pass over a loader for the features that novelty and the second opinion learn from."""
+"""Where to read a model's features, and one pass over a loader for those that the signals learn from."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
-from dubito.calibration.feature_sample import Origins, TileFeatures
-from dubito.calibration.opinion import OpinionSamples
 from dubito.core.batches import Batch
-from dubito.core.prediction import ClassPrediction, Prediction
-from dubito.engines.hooks import FeatureCapture, FeatureHook
+from dubito.core.errors import DubitoError
+from dubito.core.prediction import Prediction
+from dubito.engines.hooks import FeatureCapture, FeatureHook, choose_hooks
+from dubito.posteriors.dropout import Dropout
+from dubito.predictor.pipeline import Pipeline
 from dubito.predictor.request import Request
 from dubito.predictor.tiling import TiledBatches
-from dubito.tasks.targets import LabelCheck, targets_at_working_size
-
-if TYPE_CHECKING:
-    from dubito.predictor.predictor import Predictor
+from dubito.signals.learning import TileFeatures
+from dubito.signals.origins import Origins
+from dubito.tasks.targets import LabelCheck
 
 _SEEDS = 16
 
 
+def feature_hooks(predictor: Pipeline, images: Tensor) -> list[FeatureHook]:
+    """The head's input, then the encoder's coarsest maps."""
+    if isinstance(predictor.model, torch.jit.ScriptModule):
+        raise DubitoError("Features cannot be read inside a TorchScript model; pass the nn.Module it was made from.")
+    images = next(iter(TiledBatches([images], predictor.tiles_for))).images
+    head = None  # that of a detector reads proposals or queries, which are no map of the image
+    if not predictor.task.finds_objects:
+        (head,) = predictor.plain().variant(posterior=Dropout(where="head")).forward_for(images).posterior.where  # type: ignore[attr-defined]
+    return choose_hooks(predictor.model, head, lambda scout: predictor.plain().run(images, Request(capture=scout)))
+
+
 def feature_stream(
-    predictor: "Predictor",
-    batches: Iterable[Batch],
-    taps: Sequence[FeatureHook],
-    opinions: OpinionSamples | None = None,
+    predictor: Pipeline, batches: Iterable[Batch], hooks: Sequence[FeatureHook]
 ) -> Iterator[TileFeatures]:
     """Where noise reaches the features, an image's content chooses its seed, and not its place in the loader."""
     origins, check, seeds = Origins(), LabelCheck(), None
     for batch in batches:
         of_batch, tiles = origins.of(batch), list(TiledBatches([batch], predictor.tiles_for))
-        seeds = seeds or (_SEEDS if _are_noisy(predictor, tiles[0].images[:2], taps) else 1)
+        seeds = seeds or (_SEEDS if _are_noisy(predictor, tiles[0].images[:2], hooks) else 1)
         by_seed = defaultdict(list)
         for index, origin in enumerate(of_batch):
             by_seed[origin.key % seeds].append(index)
         for seed, indices in by_seed.items():
             for number, tile in enumerate(tiles):
-                part = tile if len(by_seed) == 1 else tile.subset(indices)
-                prediction, capture = _captured(predictor, part.images, taps, seed)
+                part, own = tile if len(by_seed) == 1 else tile.subset(indices), [of_batch[each] for each in indices]
+                prediction, capture = _captured(predictor, part.images, hooks, seed)
                 check.see(part, prediction)
-                if opinions and isinstance(prediction, ClassPrediction) and prediction.map_size:
-                    known = part.targets is not None
-                    labels = targets_at_working_size(predictor.task, part, prediction) if known else prediction.labels
-                    opinions.add(capture, labels, prediction.shape[1])
-                yield TileFeatures(capture.features, [of_batch[index] for index in indices], number, len(tiles))
+                labels, classes = predictor.task.class_map(part, prediction), prediction.shape[1]
+                yield TileFeatures(capture.features, own, number, len(tiles), capture.input_size, labels, classes)
     check.finish()
 
 
-def _are_noisy(predictor: "Predictor", images: Tensor, taps: Sequence[FeatureHook]) -> bool:
-    first, *others = (_captured(predictor, images, taps, seed)[1].features for seed in range(3))
+def _are_noisy(predictor: Pipeline, images: Tensor, hooks: Sequence[FeatureHook]) -> bool:
+    first, *others = (_captured(predictor, images, hooks, seed)[1].features for seed in range(3))
     return any(
-        tap in other and not values.allclose(other[tap], 1e-3, 1e-5)
+        hook in other and not values.allclose(other[hook], 1e-3, 1e-5)
         for other in others
-        for tap, values in first.items()
+        for hook, values in first.items()
     )
 
 
 def _captured(
-    predictor: "Predictor", images: Tensor, taps: Sequence[FeatureHook], seed: int
+    predictor: Pipeline, images: Tensor, hooks: Sequence[FeatureHook], seed: int
 ) -> tuple[Prediction, FeatureCapture]:
-    capture = FeatureCapture(taps)
+    capture = FeatureCapture(hooks)
     return predictor.run(images, Request(seed, samples=1, capture=capture)), capture

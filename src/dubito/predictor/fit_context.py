@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,15 +15,13 @@ from dubito.core.batches import Batch, batches_of, opening_of
 from dubito.core.errors import DubitoError
 from dubito.core.labels import known
 from dubito.core.maps import Maps
-from dubito.core.prediction import ClassPrediction, Prediction
+from dubito.core.prediction import Prediction
 from dubito.core.protocols import Posterior, Score, Site, Task
 from dubito.engines.sites import find_sites
 from dubito.posteriors.point import PointEstimate
 from dubito.predictor.cached_batches import MEMORY, GridBatch, GridBatchMaker, within_memory
-from dubito.predictor.samples import pooled_draws, sampled_draws
-
-if TYPE_CHECKING:
-    from dubito.predictor.predictor import Predictor
+from dubito.predictor.pipeline import Pipeline
+from dubito.predictor.sampled_draws import pooled_draws, sampled_draws
 
 Report = Callable[[str, float, float], None]
 
@@ -36,7 +34,7 @@ class PredictorFitContext:
 
     def __init__(
         self,
-        predictor: "Predictor",
+        predictor: Pipeline,
         train: Iterable[Any],
         opening: list[Batch],
         val: Iterable[Any] | None,
@@ -58,7 +56,7 @@ class PredictorFitContext:
     @cached_property
     def task(self) -> Task:
         task = self._predictor.task
-        if not self.has_labels or isinstance(self._maker.outline(self.example), ClassPrediction):
+        if not self.has_labels or not task.lacks_noise:
             return task
         draws, targets = sampled_draws(self._predictor.plain(), opening_of(iter(self._held_out), QUICK_VALUES))
         return task.with_noise_of(draws.values[0], targets)
@@ -101,9 +99,8 @@ class PredictorFitContext:
         candidate, nats = self._predictor.variant(posterior=posterior), torch.zeros(2, dtype=torch.float64)
 
         def add_exactly(prediction: Prediction, targets: Tensor) -> None:
-            if isinstance(prediction, ClassPrediction):
-                true = prediction.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0][known(targets)]
-                nats.add_(torch.tensor([-true.cpu().clamp(min=1e-38).log().sum(dtype=torch.float64), len(true)]))
+            if (each := candidate.task.predictive_nll(prediction, targets)) is not None:
+                nats.add_(torch.tensor([each[known(targets)].cpu().sum(dtype=torch.float64), known(targets).sum()]))
 
         batches = opening_of(iter(self._held_out), QUICK_VALUES) if quick else self._held_out
         draws, targets = sampled_draws(candidate, self._reported(batches, f"Judging {posterior.name}"), add_exactly)
@@ -164,7 +161,7 @@ class PredictorFitContext:
                 self.report(title, number, len(batches))
 
 
-def _seconds(predictor: "Predictor", images: Tensor) -> float:
+def _seconds(predictor: Pipeline, images: Tensor) -> float:
     times = []
     for _ in range(3):
         start = time.perf_counter()

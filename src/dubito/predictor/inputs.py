@@ -1,7 +1,7 @@
 """From a file or an array to the model's tensors. A 3-D model takes a volume whole, and any other slice by slice."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 from torch import Tensor
@@ -12,14 +12,12 @@ from dubito.core.prediction import Prediction
 from dubito.data.files import is_nifti
 from dubito.data.images import ImageSource
 from dubito.data.volumes import Pixels, Volume, as_volume, read_pixels, size_of
+from dubito.predictor.pipeline import Pipeline
 from dubito.predictor.request import Request
 from dubito.predictor.tiling import Tile, slices_along, stitched
 
-if TYPE_CHECKING:
-    from dubito.predictor.predictor import Predictor
 
-
-def read_for(predictor: "Predictor", source: ImageSource) -> Pixels:
+def read_for(predictor: Pipeline, source: ImageSource) -> Pixels:
     """For a 3-D model, an array is a volume: (D, H, W) or (D, H, W, channels)."""
     if isinstance(source, np.ndarray) and takes_volumes(predictor.model):
         return as_volume(source, predictor.preprocess.pixel_range)
@@ -36,14 +34,14 @@ def read_for(predictor: "Predictor", source: ImageSource) -> Pixels:
     return pixels
 
 
-def tensors_for(predictor: "Predictor", pixels: Pixels) -> Iterator[Tensor]:
+def tensors_for(predictor: Pipeline, pixels: Pixels) -> Iterator[Tensor]:
     if _is_sliced(pixels, predictor):
         yield from (predictor.prepare(pixels[index]) for index in range(len(pixels)))
     else:
         yield predictor.prepare(pixels.voxels if isinstance(pixels, Volume) else pixels)
 
 
-def run_on(predictor: "Predictor", pixels: Pixels, request: Request) -> Prediction:
+def run_on(predictor: Pipeline, pixels: Pixels, request: Request) -> Prediction:
     """At the working size, or from slices at the volume's own."""
     if not _is_sliced(pixels, predictor):
         return predictor.run(next(tensors_for(predictor, pixels)), request)
@@ -57,5 +55,5 @@ def run_on(predictor: "Predictor", pixels: Pixels, request: Request) -> Predicti
     return stitched(size, slices_along(size, axis), predict, request)
 
 
-def _is_sliced(pixels: Pixels, predictor: "Predictor") -> TypeGuard[Volume]:
+def _is_sliced(pixels: Pixels, predictor: Pipeline) -> TypeGuard[Volume]:
     return isinstance(pixels, Volume) and not takes_volumes(predictor.model)

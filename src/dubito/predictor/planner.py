@@ -1,89 +1,133 @@
-"""What is found out about a model once, before its draws: how to read it, and where its noise goes."""
+"""What is found out about a model by trying it, once for each input shape: how to pad its input and read its output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.core.errors import DubitoError, ModelError
 from dubito.core.modules import all_modules
-from dubito.core.protocols import Posterior, Task
+from dubito.core.protocols import Task
 from dubito.engines.forward import Forward
 from dubito.engines.inspection import Inspection
 from dubito.engines.margins import Margins, measure_margins, stride_of
-from dubito.engines.sites import find_sites
 from dubito.nn.model_list import ModelList
-from dubito.posteriors.parts.masking import is_folded
-from dubito.posteriors.point import PointEstimate
 
 Result = TypeVar("Result")
+Size = tuple[int, ...]
+
+# The strides of convolutional networks, then that of patch-14 transformers.
+_MULTIPLES = (32, 64, 128, 28)
+# Its sides stay odd through five halvings, rounded up or down. A model that takes it needs no padding for larger ones.
+_AWKWARD_SIZE = (161, 159)
 
 
 @dataclass(frozen=True)
-class _Traits:
-    """Of a model whose modules are of these ``kinds``. See ``Inspection``."""
+class Plan:
+    """For inputs of one shape. The last three fields are those of ``Inspection``.
 
-    kinds: tuple[type, ...]
+    Attributes:
+        padded_size: The least size that the model takes without losing the edge of its map.
+        margins: What the model's map lacks around that input.
+        gives_maps: Whether its output is a map over the input. It has so many ``channels``.
+    """
+
+    padded_size: Size
+    margins: Margins | None
+    gives_maps: bool
+    channels: int
     gives_probs: bool
     writes_weights: bool
     draws_numbers: bool
-    has_margins: bool
 
-
-class Planner:
-    """All variants of a predictor share one."""
-
-    def __init__(self) -> None:
-        self._traits: _Traits | None = None
-        self._margins: dict[torch.Size, Margins | None] = {}
-
-    def task(self, asked: Task) -> Task:
-        """With what the model's last steps say about its output, once there has been a call."""
-        return asked.after_activation() if self._traits and self._traits.gives_probs else asked
-
-    def planned(self, forward: Forward) -> Forward:
-        """``forward``, with the care that its model needs."""
-        kinds, size = tuple(map(type, all_modules(forward.model))), forward.images.shape[2:]
-        if (
-            (traits := self._traits) is None
-            or traits.kinds != kinds
-            or (traits.has_margins and size not in self._margins)
-        ):
-            found, margins = on_one_image(lambda each: _inspected(each, kinds), forward)
-            self._margins = {size: margins} | (self._margins if traits and traits.kinds == kinds else {})
-            self._traits = traits = replace(found, has_margins=any(self._margins.values()))
+    def applied_to(self, forward: Forward) -> Forward:
         return replace(
             forward,
-            task=self.task(forward.task),
-            margins=self._margins.get(size),
-            weights="copied" if traits.writes_weights else "shared",
-            one_by_one=traits.draws_numbers,
+            images=padded(forward.images, self.padded_size),
+            task=forward.task.after_activation() if self.gives_probs else forward.task,
+            margins=self.margins,
+            weights="copied" if self.writes_weights else "shared",
+            one_by_one=self.draws_numbers,
         )
 
 
-class Placement:
-    """Where the noise of ``posterior`` goes."""
+class Planner:
+    """It keeps its plans until the model's layers change. Each method takes a pass with no noise."""
 
-    def __init__(self, forward: Forward, whole_batch: bool) -> None:
-        def sites(candidate: Posterior) -> Sequence:
-            each = replace(forward, posterior=candidate)
-            return find_sites(each) if whole_batch else on_one_image(find_sites, each)
+    def __init__(self) -> None:
+        self._layers: tuple[type, ...] = ()
+        self._plans: dict[Size, Plan] = {}
+        self._taken: dict[Size, bool] = {}
 
-        self.posterior, self.placed = forward.posterior, forward.posterior.placed(forward.model, sites)
-        self._is_folded: bool | None = None
+    def task(self, asked: Task) -> Task:
+        """With what the model's last steps say about its output, once there has been a call."""
+        return asked.after_activation() if (first := self._first_plan()) and first.gives_probs else asked
 
-    def applied_to(self, forward: Forward) -> Forward:
-        forward = replace(forward, posterior=self.placed)
-        if len(forward.images) == 1 or forward.one_by_one or not self.placed.masks_values:
-            return forward
-        if self._is_folded is None:
+    def plan(self, plain: Forward) -> Plan:
+        if (layers := tuple(map(type, all_modules(plain.model)))) != self._layers:
+            self._layers, self._plans, self._taken = layers, {}, {}
+        plans, shape = self._plans, tuple(plain.images.shape[1:])
+        if shape not in plans:
+            first = self._first_plan()
+            # A trial costs a pass, which a folder of images in all sizes would pay for each.
+            if first and (not first.gives_maps or self._needs_no_padding(plain)):
+                plans[shape] = replace(first, padded_size=shape[1:])
+            else:
+                plans[shape] = plan = self._tried(plain)
+                plans.setdefault((shape[0], *plan.padded_size), plan)
+        return plans[shape]
+
+    def takes(self, plain: Forward) -> bool:
+        """Whether the model runs on this shape, with padding if need be. A model of one fixed size takes no other."""
+        if (shape := tuple(plain.images.shape[1:])) not in self._taken:
+            self._taken[shape] = self._needs_no_padding(plain) or _runs(partial(self._tried, plain))
+        return self._taken[shape]
+
+    def _first_plan(self) -> Plan | None:
+        return next(iter(list(self._plans.values())), None)
+
+    def _needs_no_padding(self, plain: Forward) -> bool:
+        images = plain.images
+        if images.ndim != 4 or min(images.shape[2:]) < min(_AWKWARD_SIZE):
+            return False
+        if () not in self._taken:
+            awkward = replace(plain, images=images.new_zeros(1, images.shape[1], *_AWKWARD_SIZE))
             try:
-                self._is_folded = any(is_folded(site.noise) for site in find_sites(forward.first_image()))
-            except ModelError:
-                self._is_folded = False
-        return replace(forward, one_by_one=self._is_folded)
+                plan, map_size = _inspected(awkward)
+                self._taken[()] = not (plan.margins or _lost_edge(map_size, _AWKWARD_SIZE, any, 0.4))
+            except DubitoError:
+                self._taken[()] = False
+        return self._taken[()] and not any(each.margins for each in list(self._plans.values()))
+
+    def _tried(self, plain: Forward) -> Plan:
+        """With the least padding that works. If none does, the first error is raised."""
+        rounded, errors = None, []
+        for number, size in enumerate(_paddings(plain.images)):
+            if number and (known := self._plans.get((plain.images.shape[1], *size))) and known.padded_size == size:
+                return known
+            try:
+                plan, map_size = on_one_image(_inspected, replace(plain, images=padded(plain.images, size)))
+            except ModelError as error:
+                errors.append(error)
+            else:
+                if (plan.gives_maps or not number) and not _lost_edge(map_size, size):
+                    return plan
+                rounded = rounded if number else plan
+            if rounded and number:
+                break
+        if rounded is None:
+            raise errors[0]
+        return rounded
+
+
+def padded(images: Tensor, size: Sequence[int]) -> Tensor:
+    """At the far edges, by repeating the last pixels."""
+    sides = reversed(list(zip(size, images.shape[2:], strict=True)))
+    padding = [amount for new, old in sides for amount in (0, new - old)]
+    return F.pad(images, padding, mode="replicate") if any(padding) else images
 
 
 def on_one_image(work: Callable[[Forward], Result], forward: Forward) -> Result:
@@ -96,25 +140,43 @@ def on_one_image(work: Callable[[Forward], Result], forward: Forward) -> Result:
         return work(forward)
 
 
-def _inspected(forward: Forward, kinds: tuple[type, ...]) -> tuple[_Traits, Margins | None]:
-    members = list(forward.model) if isinstance(forward.model, ModelList) else [forward.model]
-    plain, seen = replace(forward, posterior=PointEstimate(), weights="detached"), [Inspection() for _ in members]
-    outputs = [replace(plain, model=member)(0, each) for member, each in zip(members, seen, strict=True)]
-    if len({each.gives_probs for each in seen}) > 1 and forward.task.after_activation() != forward.task:
+def _runs(work: Callable[[], object]) -> bool:
+    try:
+        work()
+    except ModelError:
+        return False
+    return True
+
+
+def _paddings(images: Tensor) -> Iterator[Size]:
+    multiples = (1, *_MULTIPLES) if images.ndim in (4, 5) and images.is_floating_point() else (1,)
+    return iter(dict.fromkeys(tuple(side + -side % multiple for side in images.shape[2:]) for multiple in multiples))
+
+
+def _lost_edge(map_size: Size, size: Size, over_axes: Callable[..., bool] = all, slack: float = 0.2) -> bool:
+    """A map nearly the input's size was rounded by the strides; stretching it back would shift it."""
+    return map_size not in ((), size) and over_axes(abs(m / n - 1) < slack for m, n in zip(map_size, size, strict=True))
+
+
+def _inspected(plain: Forward) -> tuple[Plan, Size]:
+    """The plan for this very input, and the size of the model's map if it gives one."""
+    members = list(plain.model) if isinstance(plain.model, ModelList) else [plain.model]
+    plain, seen = replace(plain, weights="detached"), [Inspection() for _ in members]
+    output, *_ = [replace(plain, model=member)(0, each) for member, each in zip(members, seen, strict=True)]
+    if len({each.gives_probs for each in seen}) > 1 and plain.task.after_activation() != plain.task:
         raise DubitoError(
             "Some models of the ensemble end in a sigmoid or softmax, and some do not; give models that agree."
         )
     if seen[0].gives_probs:
-        forward.task.check_activation(outputs[0])
+        plain.task.check_activation(output)
     writes_weights, margins = any(each.writes_weights for each in seen), None
-    if forward.task.is_dense(outputs[0].shape, forward.images.shape):
-        margins = _margins(
-            replace(plain, weights="copied" if writes_weights else "detached"),
-            outputs[0].shape[2:],
-            seen[0].has_unpadded_layers,
-        )
-    draws_numbers = any(each.draws_numbers for each in seen)
-    return _Traits(kinds, seen[0].gives_probs, writes_weights, draws_numbers, bool(margins)), margins
+    plain = replace(plain, weights="copied") if writes_weights else plain
+    gives_maps = plain.task.is_dense(output.shape, plain.images.shape)
+    if gives_maps and (margins := _margins(plain, output.shape[2:], seen[0].has_unpadded_layers)):
+        output = replace(plain, margins=margins)(0)
+    traits = seen[0].gives_probs, writes_weights, any(each.draws_numbers for each in seen)
+    plan = Plan(tuple(plain.images.shape[2:]), margins, gives_maps, output.shape[1], *traits)
+    return plan, tuple(output.shape[2:]) if gives_maps else ()
 
 
 def _margins(plain: Forward, map_size: Sequence[int], has_unpadded_layers: bool) -> Margins | None:

@@ -17,21 +17,23 @@ from dubito.checkpoints.state import unpacked
 from dubito.checkpoints.weights import load_weights
 from dubito.core.errors import DubitoError
 from dubito.core.names import under
+from dubito.core.protocols import Signal
 from dubito.core.records import rebuilt
 from dubito.core.settings import still_holds
 from dubito.data.preprocess import Preprocess
+from dubito.engines.hooks import FeatureHook
 from dubito.nn.model_list import ModelList
 from dubito.predictor.code_check import give_same_features
-from dubito.predictor.learned import LEARNED, PARTS
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.renaming import LostName, Renaming
 from dubito.predictor.saving import MODEL, settings_of
 from dubito.predictor.wrap import eager_copy, moved, plain_module, wrap
+from dubito.signals import UNFITTED
 from dubito.tasks import TASKS
 from dubito.tasks.outputs import FIRST_THAT_FITS
 
 _AFRESH = "or open it without what was fitted, with --unfitted (fitted=False in Python), and fit again"
-_TITLES = {"posterior": "posterior", "novelty": "novelty", "calibration": "calibration (with its risk and coverage)"}
+_LEARNED = ("posterior", "signals", "calibration")
 
 
 def restore(
@@ -40,7 +42,7 @@ def restore(
     """The predictor saved in ``folder``. ``overrides`` are options of ``wrap`` that replace the saved ones."""
     settings, tensors = read_folder(folder)
     try:
-        settings |= {} if fitted else dict.fromkeys((*LEARNED, "probe"))
+        settings |= {} if fitted else dict.fromkeys((*_LEARNED, "probe"))
         is_given, model = model is not None, _blank_model(folder, settings, model)
         if "label_numbering" not in settings:
             settings["label_numbering"] = adapters.hints_of(model).label_numbering
@@ -49,15 +51,17 @@ def restore(
         settings = _fill(model, folder, settings, tensors, overrides)
         predictor = wrap(model, **_wrap_options(settings, overrides))
         predictor.trained_on = rebuilt(settings.get("trained_on"), tensors)  # true of the weights, whatever is dropped
-        kept = _still_valid(settings, predictor)
+        signals = rebuilt(settings["signals"], tensors) or UNFITTED
+        kept, kept_signals = _still_valid(settings, signals, predictor)
         unset = dict.fromkeys(defaults.keys() - overrides.keys())
-        if unset and predictor.task.name == settings["task"]["name"] and not kept & {"calibration", "posterior"}:
+        if unset and predictor.task.name == settings["task"]["name"] and not kept:
             predictor.task = replace(predictor.asked_task, **unset)  # type: ignore[type-var]
         # Code that dubito builds from changes only with a release, and the user's own at any time.
-        if settings.get("probe") and ((is_given and kept) or _upgrades(settings, model)):
+        is_fitted = kept or tuple(kept_signals) != UNFITTED
+        if settings.get("probe") and ((is_given and is_fitted) or _upgrades(settings, model)):
             _check_code(predictor, folder, settings, tensors, "calibration" in kept)
-        for part in kept & set(PARTS):
-            setattr(predictor, part, rebuilt(settings[part], tensors))
+        predictor.signals = kept_signals
+        predictor.calibration = rebuilt(settings["calibration"], tensors) if "calibration" in kept else None
         if "posterior" in kept:
             own = (name for name in tensors if name.startswith("posterior."))
             there = {name: moved(tensors[name], predictor.device) for name in own}
@@ -70,7 +74,7 @@ def restore(
 def _first_defaults(task: dict[str, Any]) -> dict[str, Any]:
     """The options that stand for what release 0.1.0 did unasked, and which the model itself now decides."""
     options, defaults = task["options"], {}
-    if task["name"] in ("classification", "segmentation") and options["outputs"] == "logits":
+    if options.get("outputs") == "logits" and not TASKS[task["name"]].finds_objects:
         defaults["outputs"] = "logits"
     return defaults | ({"output_key": FIRST_THAT_FITS} if options.get("output_key", "") is None else {})
 
@@ -107,7 +111,7 @@ def _fill(
         return settings
     renaming, method = Renaming(model, state, prefix, convert), settings["method"]
     try:
-        learned = {part: renaming.learned(settings.get(part)) for part in LEARNED}
+        learned = {part: renaming.learned(settings.get(part)) for part in _LEARNED}
         if overrides.get("method", method["name"]) == method["name"]:
             in_use = {name: value for name, value in method["options"].items() if name not in overrides}
             method = method | {"options": method["options"] | renaming.options(method["name"], in_use)}
@@ -132,9 +136,9 @@ def _check_code(
     predictor: Predictor, folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor], is_calibrated: bool
 ) -> None:
     task = TASKS[settings["task"]["name"]](**settings["task"]["options"])
-    taps = [tap for part in ("novelty", "second_opinion") for tap in (settings[part] or {}).get("taps", ())]
+    hooks = [hook for signal in rebuilt(settings["signals"], tensors) for hook in signal.hooks]
     probe, upgrades = rebuilt(settings["probe"], tensors), _upgrades(settings, predictor.model)
-    is_same = probe.holds_for(predictor.model, task, rebuilt(taps, tensors))
+    is_same = probe.holds_for(predictor.model, task, hooks)
     if not is_same or (is_calibrated and not probe.has_rates_of(predictor)):
         raise DubitoError(
             f"The model's code has changed since {folder} was saved: the same weights now give other outputs; "
@@ -142,7 +146,9 @@ def _check_code(
         )
 
 
-def _still_valid(saved: dict[str, Any], predictor: Predictor) -> set[str]:
+def _still_valid(
+    saved: dict[str, Any], signals: Sequence[Signal], predictor: Predictor
+) -> tuple[set[str], list[Signal]]:
     """What was learned holds only for the input, output and noise that it was learned with. The user is told."""
     current = json.loads(json.dumps(settings_of(predictor)))
     if current["tile"] and current["tile"] == saved["preprocess"]["size"]:  # the model sees inputs of the same size
@@ -152,24 +158,29 @@ def _still_valid(saved: dict[str, Any], predictor: Predictor) -> set[str]:
     for part in ("task", "method"):
         is_same = saved[part]["name"] == current[part]["name"]
         of_noise += _changed(saved[part]["options"], current[part]["options"]) if is_same else [part]
-    of_features = of_input + (of_noise if of_noise and not of_input and _changes_features(saved, predictor) else [])
-    causes = dict.fromkeys(PARTS, of_noise + of_input) | {"posterior": of_noise, "novelty": of_features}
-    if lost := [part for part in _TITLES if saved.get(part) and causes[part]]:
-        options = dict.fromkeys(name for part in lost for name in causes[part])
+    hooks = [hook for signal in signals if not signal.predicts_classes for hook in signal.hooks]
+    of_features = of_input or (of_noise if of_noise and hooks and _changes_features(saved, predictor, hooks) else [])
+    of_signals = {
+        each.name: of_noise + of_input if each.predicts_classes else of_features for each in signals if each.hooks
+    }
+    of_parts = {"posterior": of_noise, "calibration": of_noise + of_input}
+    causes = of_signals | {part: cause for part, cause in of_parts.items() if saved.get(part)}
+    if lost := [name for name, cause in causes.items() if cause]:
+        names = ", ".join(lost).replace("calibration", "calibration (with its risk and coverage)")
+        options = ", ".join(dict.fromkeys(option for name in lost for option in causes[name]))
         predictor.notes.append(
-            f"These fitted parts are left out: {', '.join(_TITLES[part] for part in lost)}. They hold only for the "
-            f"saved {', '.join(options)}; keep the saved settings, or fit again with these."
+            f"These fitted parts are left out: {names}. They hold only for the saved {options}; keep the saved "
+            "settings, or fit again with these."
         )
         warnings.warn(predictor.notes[-1], stacklevel=1)
-    return {part for part in LEARNED if saved.get(part) and not causes[part]}
+    return (of_parts.keys() & causes.keys()) - set(lost), [each for each in signals if each.name not in lost]
 
 
-def _changes_features(saved: dict[str, Any], predictor: Predictor) -> bool:
-    """Novelty was learned on the features of the first draw, which other noise may not give."""
-    if not saved.get("novelty") or saved.get("posterior") or not predictor.is_ready:
+def _changes_features(saved: dict[str, Any], predictor: Predictor, hooks: Sequence[FeatureHook]) -> bool:
+    """Signals were learned on the features of the first draw, which other noise may not give."""
+    if saved.get("posterior") or not predictor.is_ready:
         return True
-    as_saved = wrap(predictor.model, **_wrap_options(saved, {}))
-    return not give_same_features(as_saved, predictor, rebuilt(saved["novelty"]["taps"], {}))
+    return not give_same_features(wrap(predictor.model, **_wrap_options(saved, {})), predictor, hooks)
 
 
 def _changed(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:

@@ -15,13 +15,12 @@ from dubito.core.modules import copied
 from dubito.core.records import flattened
 from dubito.nn.model_list import ModelList
 from dubito.predictor.code_check import code_check_of
-from dubito.predictor.learned import learned_by
-from dubito.predictor.predictor import Predictor
+from dubito.predictor.pipeline import Pipeline
 
 MODEL = "model."  # before the names of its tensors
 
 
-def settings_of(predictor: Predictor) -> dict[str, Any]:
+def settings_of(predictor: Pipeline) -> dict[str, Any]:
     """Everything but the model and the tensors that decides a predictor's results."""
     task, posterior = predictor.asked_task, predictor.posterior
     return {
@@ -38,17 +37,25 @@ def settings_of(predictor: Predictor) -> dict[str, Any]:
     }
 
 
+def learned_by(predictor: Pipeline) -> dict[str, Any]:
+    return {
+        "signals": predictor.signals,
+        "calibration": predictor.calibration,
+        "posterior": predictor.posterior.learned,
+    }
+
+
 def _options(part: Any) -> dict[str, Any]:
     return {each.name: getattr(part, each.name) for each in fields(part) if each.name not in ("learned", "teacher")}
 
 
-def fingerprint_of(predictor: Predictor) -> dict[str, Any]:
+def fingerprint_of(predictor: Pipeline) -> dict[str, Any]:
     """JSON values that are equal where two predictors give the same results."""
     weights = weights_digest(predictor.model.state_dict() | flattened(learned_by(predictor))[1])
     return json.loads(json.dumps(settings_of(predictor))) | {"weights": weights, "code": code_digest(predictor.model)}
 
 
-def save(predictor: Predictor, folder: Path, half: bool) -> None:
+def save(predictor: Pipeline, folder: Path, half: bool) -> None:
     model, learned = predictor.model, learned_by(predictor)
     weights, other_state = packed(model.state_dict())
     if half:

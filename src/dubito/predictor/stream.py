@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,26 +14,25 @@ from torch import Tensor
 
 from dubito.core.background import workers
 from dubito.core.errors import DubitoError
+from dubito.core.memory import naming_lack_of_memory
 from dubito.core.opencv import cv2
 from dubito.core.prediction import Prediction
-from dubito.core.summary import Summary
 from dubito.data.images import ImageSource, read_image
 from dubito.engines.fast import FastEngine
 from dubito.engines.forward import Turn
 from dubito.engines.frozen import OnnxEngine
 from dubito.engines.sites import noise_is_last
+from dubito.predictor.pipeline import Call, Pipeline, check_input
 from dubito.predictor.request import Request
 from dubito.predictor.staleness import ModelStamp
 from dubito.video.motion import DisFlow, Flow, Motion, motion_frame
 from dubito.video.smoothing import SMOOTHINGS, Smoother, Smoothing
 
-if TYPE_CHECKING:
-    from dubito.predictor.predictor import Predictor
-
 # Frames further apart share too little for the past to make up for fewer draws.
 _LONGEST_GAP = 0.3
 _DRAWS_A_SECOND, _CHEAP_DRAWS = 15, 4
 _FRAMES_AT_ONCE = 2
+_STRIDE = 2  # smoothed maps are summed at half size, if the model's own are no larger
 
 
 def follows(seconds: float) -> bool:
@@ -54,10 +53,13 @@ class Stream:
 
     A frame with no usable past (the first, or one after a cut, a gap or a change of size or weights) gets all the
     predictor's draws, exactly as ``predict`` would give it.
+
+    Attributes:
+        motion: From the last frame back to the one before, if it was smoothed along the flow and needed no padding.
     """
 
     def __init__(
-        self, predictor: "Predictor", smoothing: Smoothing | None, fps: float, flow: Flow | None, request: Request
+        self, predictor: Pipeline, smoothing: Smoothing | None, fps: float, flow: Flow | None, request: Request
     ) -> None:
         if not 0 < fps < math.inf:
             raise DubitoError(f"fps is {fps}; give the number of frames a second.")
@@ -71,6 +73,7 @@ class Stream:
         self._smoother: Smoother | None = None
         self._advanced = threading.Event()
         self._advanced.set()
+        self.motion: Motion | None = None
         self._draws_taken = 0
         self._draws_are_cheap: bool | None = None
 
@@ -81,7 +84,7 @@ class Stream:
     def step(self, images: Tensor, time: float | None = None) -> Prediction:
         """The same for the tensor that the model takes, a batch of one."""
         prediction = self._job(images, time, ()).run()
-        return prediction.resized(images.shape[2:]) if prediction.stride > 1 else prediction
+        return prediction.resized(prediction.size_for(images.shape[2:])) if prediction.map_size else prediction
 
     def reset(self) -> None:
         """Forget the past, as at a cut."""
@@ -133,6 +136,8 @@ class Stream:
         return replace(job, run=run)
 
     def _job(self, images: Tensor, time: float | None, source_size: Sequence[int]) -> _Job:
+        check_input(images)
+        self.motion = None
         time = self._time + self._interval if time is None else time
         seconds, self._time = time - self._time, time
         if self._smoothing is None or self._predictor.tiles_for(images):
@@ -149,21 +154,20 @@ class Stream:
             motion = Motion(self._padded(previous, images), self._padded(self._previous, images), self._flow)
             if not motion.is_cut():
                 self._smoother = smoother
+                self.motion = motion if self._flow and self._padded_size == images.shape[2:] else None
                 return self._continuing(images, smoother, seconds, motion)
         return _Job(lambda: self._begin(images))
 
     def _begin(self, images: Tensor) -> Prediction:
-        summaries, self._draws_taken = [], 0
-
-        def keep(summary: Summary, padded_size: Sequence[int]) -> Prediction:
-            summaries.append(summary)
-            self._padded_size = padded_size
-            return summary.result()
-
-        prediction = self._predictor.run(images, replace(self._request, samples=None, conclude=keep))
+        predictor, self._draws_taken = self._predictor, 0
+        predictor.check_model()
+        with naming_lack_of_memory(images.shape):
+            call = predictor.plan(images, replace(self._request, samples=None))
+            summary, self._padded_size = predictor.summarise(call, predictor.draw(call)), call.padded_size
+            prediction = predictor.calibrated(*predictor.with_signals(call, summary.result()))
         assert self._smoothing
         if prediction.map_size or not self._smoothing.follow_flow:
-            self._smoother = Smoother(self._smoothing, summaries[-1])
+            self._smoother = Smoother(self._smoothing, summary)
         elif self._smoothing is SMOOTHINGS["flow"]:
             self._smoothing = None  # a label for the whole image has nothing to move, and its draws cost little
         else:
@@ -173,23 +177,24 @@ class Stream:
     def _continuing(self, images: Tensor, smoother: Smoother, seconds: float, motion: Motion) -> _Job:
         earlier, self._advanced = self._advanced, (advanced := threading.Event())
 
-        def conclude(summary: Summary, _: Sequence[int]) -> Prediction:
+        def predict(predictor: Pipeline) -> Prediction:
+            call = _in_turn(predictor, predictor.plan(images, replace(self._request, samples=samples)), turn)
+            summary = predictor.summarise(call, predictor.draw(call, _STRIDE))
             earlier.wait()
             prediction = smoother.advance(summary, seconds, motion).result()
             advanced.set()
-            return prediction
+            return predictor.calibrated(*predictor.with_signals(call, prediction))
 
         def run() -> Prediction:
             try:
-                return self._smoothed.run(images, request)
+                return predict(smoothed)
             except BaseException:
                 self.reset()
                 raise
             finally:
                 advanced.set()
 
-        samples, turn = self._draws(images, seconds)
-        request = replace(self._request, samples=samples, turn=turn, coarse=True, conclude=conclude)
+        smoothed, (samples, turn) = self._smoothed, self._draws(images, seconds)
         # The call that freezes the model must run alone, and so must any that needs the model itself.
         return _Job(run, overlaps=self._engine.is_frozen_for(self._padded_size))
 
@@ -197,8 +202,8 @@ class Stream:
         """Masks that change make the uncertainty ripple, so where draws are cheap every frame gets the same few."""
         cycle = self._predictor.samples
         if self._request.samples is None and self._draws_are_cheap is None:
-            blank = images.new_zeros(*images.shape[:2], *self._padded_size).to(self._predictor.device)
-            self._draws_are_cheap = noise_is_last(self._predictor.forward_for(blank))
+            forward = self._predictor.forward_for(torch.zeros_like(images))
+            self._draws_are_cheap = not self._predictor.posterior.augmentations and noise_is_last(forward)
         # An ensemble has no few members that stand for the rest, so it is all of them or turns.
         few = cycle if self._predictor.posterior.distinct_draws else min(cycle, _CHEAP_DRAWS)
         if self._draws_are_cheap and few <= 2 * _CHEAP_DRAWS:
@@ -212,3 +217,17 @@ class Stream:
         sides = zip(frame.shape[:2], self._padded_size, images.shape[2:], strict=True)
         below, right = (round(length * (padded / own - 1)) for length, padded, own in sides)
         return cv2.copyMakeBorder(frame, 0, below, 0, right, cv2.BORDER_REPLICATE)
+
+
+def _in_turn(predictor: Pipeline, call: Call, turn: Turn) -> Call:
+    """With this frame's share of the draws."""
+    forward, posterior = call.forward, predictor.posterior
+    samples = len(call.augmentations) or forward.samples
+    if predictor.hooks and samples < (posterior.distinct_draws or 0):
+        # Members take turns, but the signals know the features of the first alone.
+        forward(0)
+        forward = replace(forward, captures=())
+    if every := posterior.augmentations[: turn.cycle]:
+        own = [every[(turn.first + number) % len(every)] for number in range(samples)]
+        return replace(call, forward=forward, augmentations=own)
+    return replace(call, forward=replace(forward, turn=turn))

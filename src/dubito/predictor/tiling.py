@@ -35,7 +35,7 @@ class Tile:
 def checked_tile(tile: Sequence[int] | None, task: Task) -> list[int] | None:
     if tile is None:
         return None
-    if task.name not in ("segmentation", "regression"):
+    if not task.takes_tiles:
         raise DubitoError(f"Tiles are joined as maps, which a model for {task.name} does not give; leave tile out.")
     if np.shape(tile) not in ((2,), (3,)) or not all(isinstance(side, int) and side > 0 for side in tile):
         raise DubitoError(f"tile is {tile!r}; give a positive (height, width), or three lengths for volumes.")
@@ -86,7 +86,7 @@ def stitched(
             if name not in sums:
                 sums[name] = values.new_zeros(*values.shape[: -len(size)], *size)
             on_grid(sums[name], tile.region).addcmul_(values, weight)
-    return replace(part, clues=None, **sums)  # type: ignore[arg-type]
+    return replace(part, **sums)  # type: ignore[arg-type]
 
 
 def slices_along(size: Sequence[int], axis: int) -> list[Tile]:
@@ -122,7 +122,7 @@ def within(tile: Tile, maps: Tensor) -> Tensor:
 
 
 def _tensors(prediction: Prediction) -> Iterator[tuple[str, Tensor]]:
-    values = ((each.name, getattr(prediction, each.name)) for each in fields(prediction) if each.name != "clues")
+    values = ((each.name, getattr(prediction, each.name)) for each in fields(prediction))
     return ((name, value) for name, value in values if isinstance(value, Tensor))
 
 

@@ -85,7 +85,10 @@ def wrap(
             f"{', '.join(sorted(unknown))} is no option of task {task_type.name!r} or method {method!r}; "
             f"they take {', '.join(sorted(known))}."
         )
-    if task_type.name != hints.task and {task_type.name, hints.task} != {"detection", "instances"}:
+    hinted = TASKS.get(hints.task or "")
+    if not (
+        hinted and (hinted.label_kind == task_type.label_kind or (hinted.finds_objects and task_type.finds_objects))
+    ):
         hints = Hints(preprocess=hints.preprocess and dataclasses.replace(hints.preprocess, crop=None))
     options = _given(outputs=hints.outputs, ignore_index=hints.ignore_index) | dict(hints.options) | options
     if method == "dropout" and options.get("where", "auto") == "auto" and "within" not in options:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.calibration.classes import ClassCalibration
+from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
 from dubito.core.gaussian_logits import GaussianLogits
 from dubito.core.labels import IGNORE
@@ -21,7 +22,8 @@ from dubito.core.summary import ClassSummary
 from dubito.nn.losses import bounded, class_nll, noisy_logit_nll
 from dubito.tasks.judges.classes import ClassJudge
 from dubito.tasks.objectives.classes import ClassObjective, SegmentationObjective
-from dubito.tasks.outputs import pick_tensor, refuse_query_masks
+from dubito.tasks.outputs import check_names, pick_tensor, refuse_query_masks
+from dubito.tasks.targets import targets_at_working_size
 from dubito.tasks.views.classes import ClassView
 
 _SUM_SLACK, _TINY = 0.02, 1e-30
@@ -98,6 +100,12 @@ class ClassTask(Task):
         check_classes(decoded.channels, decoded.shape[3:])
         return ClassSummary((decoded.shape[1], decoded.channels, *decoded.shape[3:]), decoded.like(), variance)
 
+    def check(self, prediction: Prediction, class_names: Sequence[str] | None) -> None:
+        check_names(class_names, prediction.shape[1], least=2)  # one name may stand for a one-logit model
+
+    def lined_up(self, batch: Batch, prediction: Prediction) -> Batch:
+        return replace(batch, targets=targets_at_working_size(self, batch, prediction))
+
     def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
         """(B, *) ids, with IGNORE where there is none."""
         given = given.squeeze(1) if given.ndim == len(shape) else given
@@ -124,6 +132,9 @@ class ClassTask(Task):
             return class_nll(self.decode(Maps(selected[None])).values[0], targets)
         logits, log_var = _logits_and_noise(Maps(selected[None]))
         return noisy_logit_nll(logits.values[0], log_var[0], targets)
+
+    def predictive_nll(self, prediction: ClassPrediction, targets: Tensor) -> Tensor:
+        return -prediction.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0].clamp(min=_TINY).log()
 
     def curvature_root(self, selected: Tensor, vectors: Tensor) -> Tensor:
         """That of the softmax, diag(p) - p p^T, taken back through ``decode``."""
@@ -185,6 +196,8 @@ class Classification(ClassTask):
 class Segmentation(ClassTask):
     name: ClassVar[str] = "segmentation"
     label_kind: ClassVar[str] = "segmentation"
+    takes_tiles: ClassVar[bool] = True
+    tiles_large_inputs: ClassVar[bool] = True
 
     def objective(self) -> SegmentationObjective:
         return SegmentationObjective(self)
@@ -210,3 +223,6 @@ class Segmentation(ClassTask):
 
     def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
         return True
+
+    def class_map(self, batch: Batch, prediction: ClassPrediction) -> Tensor | None:
+        return prediction.labels if batch.targets is None else self.lined_up(batch, prediction).targets

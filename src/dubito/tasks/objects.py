@@ -1,26 +1,30 @@
 """Boxes, and instance masks, for each object in an image."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dubito.calibration.objects import AS_MEASURED, ObjectCalibration, with_usual_spread
+from dubito.core.batches import Batch
 from dubito.core.boxes import box_sides, corners_of, frame_of, moved_patches
 from dubito.core.errors import DubitoError
 from dubito.core.float64 import near_float64
 from dubito.core.maps import Maps
 from dubito.core.modules import is_torchvision_detector
-from dubito.core.objects import SURE
+from dubito.core.objects import SURE, ObjectPrediction
 from dubito.core.observations import PATCH, Candidates, ObjectSummary
-from dubito.core.protocols import Task
+from dubito.core.protocols import Size, Task
 from dubito.nn.model_list import ModelList
 from dubito.tasks.clustering import CLASSES, clustered
 from dubito.tasks.detectors import exclusive, stacked, torchvision_candidates
 from dubito.tasks.judges.objects import ObjectJudge
 from dubito.tasks.objectives.objects import InstanceObjective, ObjectObjective
-from dubito.tasks.outputs import named_tensors, pick_tensor
+from dubito.tasks.outputs import check_names, named_tensors, pick_tensor
+from dubito.tasks.targets import beside_truth
 from dubito.tasks.views.objects import ObjectView
 
 _OUTPUTS = ("logits", "sigmoid_logits", "embeddings")
@@ -75,6 +79,9 @@ class ObjectTask(Task):
 
     def objective(self) -> ObjectObjective:
         return ObjectObjective(self)
+
+    def calibration(self) -> ObjectCalibration:
+        return AS_MEASURED
 
     def call(self, model: nn.Module, images: Tensor) -> object:
         model = model[model.chosen] if isinstance(model, ModelList) else model
@@ -157,6 +164,26 @@ class ObjectTask(Task):
         most_overlap = 1.0 if self.outputs == "embeddings" else self.nms_iou
         boxes, scores, labels = (near_float64(each[kept]) for each in (boxes, scores, labels))
         return kept[batched_nms(boxes.double(), scores.double(), labels, most_overlap)[: self.max_objects]]
+
+    def undone(self, decoded: Maps, flip: bool, view: Size, padded: Size, size: Size) -> Maps:
+        found = Candidates.from_table(decoded.values, self.has_masks)
+        scale = (frame_of(padded) / frame_of(view)).to(found.boxes)
+        boxes, masks = found.boxes * scale, found.masks
+        if flip:
+            left, top, right, bottom = boxes.unbind(-1)
+            boxes = torch.stack([1 - right, top, 1 - left, bottom], -1)
+            masks = masks.unflatten(-1, (PATCH, -1)).flip(-1).flatten(-2) if self.has_masks else masks
+        return Maps(Candidates(boxes, found.stds * scale, found.probs, masks).table())
+
+    def check(self, prediction: ObjectPrediction, class_names: Sequence[str] | None) -> None:
+        prediction.check_pixels()
+        check_names(class_names, prediction.shape[1])
+
+    def uncalibrated(self, prediction: ObjectPrediction) -> ObjectPrediction:
+        return with_usual_spread(prediction)
+
+    def lined_up(self, batch: Batch, prediction: Any) -> Batch:
+        return replace(batch, objects=[truth for _, truth in beside_truth(prediction, batch)])
 
     def each_draw(self, decoded: Maps) -> Tensor:
         raise DubitoError("Draws of objects differ in number, so they cannot be kept; leave draws=True out.")

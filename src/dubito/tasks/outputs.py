@@ -1,6 +1,6 @@
 """Finding the tensor of interest in a tensor, tuple, dict or output object."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from torch import Tensor
 
@@ -76,6 +76,11 @@ def refuse_query_masks(output: object) -> None:
             "The model gives a mask for each query, and queries are not classes; wrap a module that turns them into "
             "(B, C, H, W) class probabilities that sum to 1."
         )
+
+
+def check_names(class_names: Sequence[str] | None, classes: int, least: int = 1) -> None:
+    if class_names and max(len(class_names), least) != classes:
+        raise DubitoError(f"There are {len(class_names)} class names for {classes} classes; give one for each.")
 
 
 def _describe(tensor: Tensor) -> str:

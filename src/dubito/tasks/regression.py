@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from dubito.calibration.regression import RegressionCalibration
+from dubito.core.augmentation import Augmentation
+from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
 from dubito.core.maps import Maps, has_aspect
 from dubito.core.noise_shapes import NOISE_SHAPES
@@ -19,6 +21,7 @@ from dubito.nn.losses import bounded, regression_nll
 from dubito.tasks.judges.values import ValueJudge
 from dubito.tasks.objectives.values import ValueObjective
 from dubito.tasks.outputs import FIRST_THAT_FITS, named_tensors, pick_tensor
+from dubito.tasks.targets import targets_at_working_size
 from dubito.tasks.views.values import ValueView
 
 _NOISE_NAMES, _MEAN_NAMES = re.compile("var|sigma|std|unc|noise|scale"), re.compile("mean|mu|loc|pred|depth")
@@ -44,6 +47,7 @@ class Regression(Task):
 
     name: ClassVar[str] = "regression"
     label_kind: ClassVar[str] = "regression"
+    takes_tiles: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.outputs not in ("mean", "mean_log_var"):
@@ -103,6 +107,15 @@ class Regression(Task):
     def each_draw(self, decoded: Maps) -> Tensor:
         return decoded.whole()[:, :, : self._channels(decoded)]
 
+    def allowed(self, augmentation: Augmentation, channels: int | None) -> Augmentation:
+        """A zoom may change what values mean, and a mirror may swap or negate them, unless they are one plain map."""
+        is_one_map = channels == (1 if self.outputs == "mean" else 2)
+        scale = min(augmentation.scale, 1 / augmentation.scale)
+        return Augmentation(augmentation.flip and is_one_map, scale, keeps_size=True)
+
+    def lined_up(self, batch: Batch, prediction: Prediction) -> Batch:
+        return replace(batch, targets=targets_at_working_size(self, batch, prediction))
+
     def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
         """Shaped like the means, with NaN where there is none."""
         given = given.float()
@@ -117,8 +130,12 @@ class Regression(Task):
         information = torch.cat([of_mean * (-bounded(log_var)).exp(), torch.full_like(mean, of_log_var)], 1)
         return information[:, : selected.shape[1]].sqrt() * vectors
 
+    @property
+    def lacks_noise(self) -> bool:
+        return self.outputs == "mean" and self.noise_variance is None
+
     def with_noise_of(self, selected: Tensor, targets: Tensor) -> "Regression":
-        if self.outputs != "mean" or self.noise_variance is not None:
+        if not self.lacks_noise:
             return self
         errors = (selected - targets).square().movedim(1, 0).flatten(1).nanmean(1)
         # A perfect fit would leave no room for any posterior.

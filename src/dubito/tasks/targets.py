@@ -90,7 +90,7 @@ class LabelCheck:
 
 def checked_targets(task: Task, batch: Batch, prediction: Prediction) -> Tensor:
     """In the form that metrics read. Only those read from files may have another size than the prediction."""
-    batch = batch.for_task(task.name)
+    batch = batch.for_task(task.label_kind)
     targets, expected = (
         task.targets(batch.labels().to(prediction.total.device), prediction.shape),
         prediction.total.shape,

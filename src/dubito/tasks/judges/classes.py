@@ -79,7 +79,7 @@ class ClassJudge(Judge):
             truth, lead = (pick(each[:, None])[:, 0] for each in (targets, next(iter(own.scores().values()))))
             probs, logits = pick(own.probs), pick(theirs.probs).log()
             if (logits < _LEAST_LOG).float().mean() > 0.01:
-                softened = self.as_classes(rerun(replace(self.task.calibration(), temperature=_SOFTENING)))
+                softened = self.as_classes(rerun(replace(self.task.calibration(), temperature=_SOFTENING)))  # type: ignore[call-arg]
                 logits = pick(softened.probs).log().clamp(min=_LEAST_LOG) * _SOFTENING
             of_truth, is_right = probs.gather(1, truth[:, None])[:, 0], probs.argmax(1) == truth
             return [truth, logits.nan_to_num(neginf=_LEAST_LOG), of_truth, probs.amax(1), is_right, lead]

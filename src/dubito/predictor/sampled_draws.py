@@ -1,7 +1,6 @@
 """Each draw's decoded output at a sample of the labelled pixels, to fit a temperature or a variance on."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -9,15 +8,12 @@ from torch import Tensor
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
 from dubito.core.labels import known
-from dubito.core.maps import Maps, on_grid, sparse_grid
+from dubito.core.maps import Maps, on_grid, sparse_grid, unpadded_size
 from dubito.core.prediction import Prediction
 from dubito.core.reservoir import Reservoir
 from dubito.core.seeds import generator
-from dubito.predictor.request import Request
+from dubito.predictor.pipeline import Pipeline
 from dubito.tasks.targets import targets_at_working_size
-
-if TYPE_CHECKING:
-    from dubito.predictor.predictor import Predictor
 
 _PIXELS_AN_IMAGE, _VALUES_KEPT = 2048, 24_000_000
 
@@ -39,27 +35,26 @@ def pooled_draws(pairs: Iterable[tuple[Maps, Tensor]]) -> tuple[Maps, Tensor]:
 
 
 def sampled_draws(
-    predictor: "Predictor", batches: Iterable[Batch], seen: Callable[[Prediction, Tensor], None] = lambda *_: None
+    predictor: Pipeline, batches: Iterable[Batch], seen: Callable[[Prediction, Tensor], None] = lambda *_: None
 ) -> tuple[Maps, Tensor]:
     """``seen`` gets each whole prediction with its targets."""
     return pooled_draws(_sampled(predictor.unfitted(), batch, seed, seen) for seed, batch in enumerate(batches))
 
 
 def _sampled(
-    predictor: "Predictor", batch: Batch, seed: int, seen: Callable[[Prediction, Tensor], None]
+    predictor: Pipeline, batch: Batch, seed: int, seen: Callable[[Prediction, Tensor], None]
 ) -> tuple[Maps, Tensor]:
-    groups: list[Maps] = []
-    grid: Sequence[slice] = ()
+    call, groups, grid = predictor.plan(batch.images), list[Maps](), tuple[slice, ...]()
 
-    def sample(maps: Maps, size: Sequence[int]) -> None:
+    def sample(maps: Maps) -> Maps:
         nonlocal grid
-        grid = sparse_grid(size, _PIXELS_AN_IMAGE, generator(seed))
+        if call.forward.task.is_dense(maps.shape[1:], batch.images.shape):
+            size = unpadded_size(maps.shape[3:], call.padded_size, batch.images.shape[2:])
+            grid = sparse_grid(size, _PIXELS_AN_IMAGE, generator(seed))
         groups.append(Maps(maps.at(grid).clone(), basis=maps.basis))
+        return maps
 
-    prediction = predictor.run(batch.images, Request(on_draws=sample))
+    prediction, _ = predictor.with_signals(call, predictor.summarise(call, map(sample, predictor.draw(call))).result())
     targets = targets_at_working_size(predictor.task, batch, prediction)
     seen(prediction, targets)
-    # A call that started over has given some draws twice.
-    shape = groups[-1].values.shape[1:]
-    values = torch.cat([each.values for each in groups if each.values.shape[1:] == shape])[-predictor.samples :]
-    return Maps(values, basis=groups[-1].basis), on_grid(targets, grid)
+    return Maps(torch.cat([each.values for each in groups]), basis=groups[0].basis), on_grid(targets, grid)

@@ -1,87 +1,53 @@
 """A sample of the training images' features, and its folds. Neither depends on the order of the images."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from dubito.calibration.density import narrowed
-from dubito.calibration.seen import fingerprints
-from dubito.core.batches import Batch
 from dubito.core.seeds import generator
-from dubito.engines.hooks import FeatureHook
+from dubito.signals.learning import TileFeatures
+from dubito.signals.origins import Origin
 
 FOLDS = 5
 _ROWS_A_TILE, _LEAST_ROWS_A_TILE, _ROWS_AN_IMAGE = 128, 16, 512
 _ROWS_KEPT, _TILES_KEPT = 60_000, 20_000
-_THUMBNAIL_SIDE, _THUMBNAIL_VALUES = 8, 64
 _NEIGHBOURS, _NEAR = 8, 0.6
-_GOLDEN = 0x9E3779B97F4A7C15  # its multiples spread evenly over 64 bits
-
-
-@dataclass(frozen=True)
-class Origin:
-    """One image. Its ``key`` is as good as random, but comes from its content, as does the ``thumbnail``."""
-
-    key: int
-    clip: object
-    thumbnail: Tensor
-
-
-class Origins:
-    """Copies of an image get keys of their own, so that they count as often as they come."""
-
-    def __init__(self) -> None:
-        self._met: Counter[int] = Counter()
-
-    def of(self, batch: Batch) -> list[Origin]:
-        keys = []
-        for fingerprint in fingerprints(batch.images).tolist():
-            keys.append((fingerprint + _GOLDEN * self._met[fingerprint]) % 2**64)
-            self._met[fingerprint] += 1
-        clips = batch.clips or [None] * len(keys)
-        return [Origin(*each) for each in zip(keys, clips, _thumbnails(batch.images), strict=True)]
-
-
-@dataclass(frozen=True)
-class TileFeatures:
-    """The (B, D, *) features of tile ``number``, out of ``tiles``, of some images. A whole image is one tile."""
-
-    features: Mapping[FeatureHook, Tensor]
-    origins: Sequence[Origin]
-    number: int = 0
-    tiles: int = 1
 
 
 @dataclass(frozen=True)
 class Sampled:
-    """One tile of one image, with (N, D) ``rows`` for each tap."""
+    """One tile of one image, with (N, D) ``rows`` for each hook."""
 
     origin: Origin
     number: int
     rows: Sequence[Tensor]
 
 
-def sample_rows(stream: Iterable[tuple[TileFeatures, Sequence[Tensor]]]) -> list[Sampled]:
-    """From (B, cells, D) for each tap: some cells of the images with the lowest keys, in the order of those keys."""
-    kept: list[Sampled] = []
-    cut, held = math.inf, 0
-    for part, cells in stream:
-        most = max(min(_ROWS_AN_IMAGE // part.tiles, _ROWS_A_TILE), _LEAST_ROWS_A_TILE)
-        for index, origin in enumerate(part.origins):
-            if origin.key <= cut:
-                rows = [_some(each[index], most, origin.key, part.number) for each in cells]
-                kept.append(Sampled(origin, part.number, rows))
-                held += _cost(kept[-1])
-        if held > 1.5 * _ROWS_KEPT:
-            kept, cut = _lowest(kept)
-            held = _ROWS_KEPT
-    return _lowest(kept)[0]
+class RowSample:
+    """Some cells of the images with the lowest keys."""
+
+    def __init__(self) -> None:
+        self._kept: list[Sampled] = []
+        self._cut, self._held = math.inf, 0
+
+    def add(self, seen: TileFeatures, cells: Sequence[Tensor]) -> None:
+        """``cells`` are (B, cells, D) for each hook."""
+        most = max(min(_ROWS_AN_IMAGE // seen.tiles, _ROWS_A_TILE), _LEAST_ROWS_A_TILE)
+        for index, origin in enumerate(seen.origins):
+            if origin.key <= self._cut:
+                rows = [_some(each[index], most, origin.key, seen.number) for each in cells]
+                self._kept.append(Sampled(origin, seen.number, rows))
+                self._held += _cost(self._kept[-1])
+        if self._held > 1.5 * _ROWS_KEPT:
+            (self._kept, self._cut), self._held = _lowest(self._kept), _ROWS_KEPT
+
+    def in_order(self) -> list[Sampled]:
+        return _lowest(self._kept)[0]
 
 
 def folds_of(sample: Sequence[Sampled]) -> np.ndarray:
@@ -123,14 +89,6 @@ def _near_copies(thumbnails: Tensor) -> list[int]:
     own, places = np.nonzero(distances < np.minimum(reach[:, None], reach[others]))
     links = coo_array((np.ones(len(own)), (own, others[own, places])), (count, count))
     return connected_components(links, directed=False)[1].tolist()
-
-
-def _thumbnails(images: Tensor) -> Tensor:
-    """(B, D). Rows of a table have none: they lie close together without being copies."""
-    if images.ndim not in (4, 5):
-        return torch.zeros(len(images), 1)
-    small = F.interpolate(images.detach().cpu().float(), _THUMBNAIL_SIDE, mode="area")
-    return narrowed(small.flatten(1), _THUMBNAIL_VALUES)
 
 
 def _some(cells: Tensor, most: int, *key: int) -> Tensor:

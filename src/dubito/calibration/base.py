@@ -1,0 +1,60 @@
+"""What the calibrations of all tasks share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from torch import Tensor
+
+from dubito.core.batches import Batch
+from dubito.core.evidence import Evidence
+from dubito.core.maps import Maps
+
+Results = Iterable[tuple[Any, Evidence, Batch]]
+"""Predictions for held-out batches, whose targets are lined up with them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """``task.calibration()`` gives one that changes nothing. ``fit_scale`` and then ``completed`` learn the rest.
+
+    Attributes:
+        coverage: Of its conformal sets or intervals, if it has any.
+        on_training_images: It was learned on images that the model may have trained on, and so promises nothing.
+        learned_on: The fingerprints of the held-out images that it was learned on.
+    """
+
+    coverage: float | None = None
+    on_training_images: bool = False
+    learned_on: Tensor | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def gives_risk(self) -> bool:
+        return False
+
+    def before(self, decoded: Maps) -> Maps:
+        """Applied to each group of draws."""
+        return decoded
+
+    def after(self, prediction: Any, evidence: Evidence) -> Any:
+        """Applied to their summary."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def nll(self, draws: Maps, targets: Tensor) -> float:
+        """Of the prediction from (S, 1, K, N) draws at sampled pixels. Only a task with a likelihood needs it."""
+        raise NotImplementedError
+
+    def fit_scale(self, draws: Maps, targets: Tensor) -> Self:
+        """With the temperature or the variance that gives the least ``nll``."""
+        raise NotImplementedError
+
+    def completed(self, results: Results, coverage: float) -> tuple[Self, int]:
+        """With what is learned from whole predictions, and the number of independent images or clips among them."""
+        raise NotImplementedError
+
+    def for_training_images(self) -> Self | None:
+        """The part that still holds if the model had trained on the images."""
+        return None
