@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 
 import dubito
 from dubito.core.errors import DivergedError
-from dubito.posteriors.bootstrap import resampled
+from dubito.posteriors.parts.trainer import Trainer
 from dubito.predictor import cached_batches
 
 pytestmark = pytest.mark.usefixtures("quick_fits")
@@ -89,7 +90,8 @@ def test_members_take_turns_in_video_and_novelty_stays_that_of_the_first(kind):
 
 
 def test_a_resample_holds_the_known_share_of_the_examples():
-    counts = torch.cat(resampled([4000, 6000], np.random.default_rng(0)))
+    batches = [SimpleNamespace(targets=torch.zeros(size)) for size in (4000, 6000)]
+    counts = torch.cat([*Trainer(None, batches, None, "").resampled([0, 1], np.random.default_rng(0)).values()])
     assert counts.sum() == 10_000 and (counts > 0).float().mean() == pytest.approx(0.632, abs=0.015)
 
 

@@ -2,10 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
@@ -18,7 +16,6 @@ from dubito.posteriors.parts.weights import WeightSets
 
 _SAMPLERS = {"sgld": SGLD, "psgld": PSGLD, "sghmc": SGHMC}
 _BURN_IN, _EXPLORATION = 0.2, 0.5  # shares of the run, and of a cycle
-_PROBED_STEPS, _POWER_ITERATIONS = 6, 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,27 +75,11 @@ class Langevin(Members):
         return replace(self, learned=WeightSets.of(members))
 
     def _groups(self, trainer: Trainer, tensors: Tensors, sizes: dict[str, float]) -> list[dict[str, Any]]:
-        """Steps past 2 / curvature are unstable. Small batches ask for a wide margin, more so with momentum."""
-        probed = islice(trainer.picks(0), _PROBED_STEPS)
-        steepest = max(_steepest_curvature(trainer, picked, tensors) for picked in probed)
-        steepest += 1 / (trainer.observations * min(sizes.values()) ** 2)
+        """Small batches ask for a wide margin to the steps that are unstable, more so with momentum."""
+        steepest = trainer.steepest_curvature(tensors, sizes)
         if self.sampler != "psgld":
             rate = self.learning_rate or (0.2 if self.sampler == "sghmc" else 0.5) / steepest
             return [{"params": list(tensors.values()), "lr": rate}]
         # At a trained optimum the gradient is nearly 0, so only the damping bounds the first steps.
         rates = trainer.rates(sizes, 0.005).items()
         return [{"params": [tensors[name]], "lr": rate, "damping": rate * steepest / 10} for name, rate in rates]
-
-
-def _steepest_curvature(trainer: Trainer, picked: list[int], tensors: Tensors) -> float:
-    """The Hessian's largest eigenvalue, by power iteration."""
-    leaves = list(tensors.values())
-    gradients = torch.autograd.grad(trainer.nll(picked, tensors), leaves, create_graph=True, materialize_grads=True)
-    flat = torch.cat([each.flatten() for each in gradients])
-    direction, length = torch.randn_like(flat), torch.zeros(())
-    for _ in range(_POWER_ITERATIONS):
-        along = flat @ (direction / direction.norm().clamp(min=1e-30))
-        products = torch.autograd.grad(along, leaves, retain_graph=True, materialize_grads=True)
-        direction = torch.cat([each.flatten() for each in products])
-        length = direction.norm()
-    return float(length.nan_to_num(0))

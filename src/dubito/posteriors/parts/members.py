@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError
 from dubito.core.modules import copied
 from dubito.core.protocols import FitContext
-from dubito.posteriors.parts.layers import parameter_names
-from dubito.posteriors.parts.trainer import Tensors, Trained, Trainer, fresh_leaves, pull_towards, sizes_of
-from dubito.posteriors.parts.weights import Trainable, WeightSets
+from dubito.posteriors.parts.trainer import Counts, Tensors, Trained, Trainer, fresh_leaves, pull_towards, sizes_of
+from dubito.posteriors.parts.weights import WeightSets
 
 MOST_MEMBERS = 1000
 
@@ -31,11 +30,6 @@ class Members(Trained):
         super().check(model)
         if not isinstance(self.members, int) or not 2 <= self.members <= MOST_MEMBERS:
             raise DubitoError(f"members is {self.members!r}; give a whole number from 2 to {MOST_MEMBERS:,}.")
-
-    def trainer(self, fit: FitContext) -> tuple[Trainer, tuple[str, ...]]:
-        """With the names of the tensors that train."""
-        names = parameter_names(fit.model, self.layers(fit))
-        return Trainer(fit, fit.cached_batches(Trainable(names)), self, self.name), names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +60,7 @@ class SeparateMembers(Members):
         trainer.minimise(tensors, trainer.rates(sizes, 0.1 if self.fresh else 0.02), loss, seed=number)
         return tensors
 
-    def diversify(
-        self, trainer: Trainer, start: Tensors, sizes: dict[str, float], number: int
-    ) -> Sequence[Tensor] | None:
+    def diversify(self, trainer: Trainer, start: Tensors, sizes: dict[str, float], number: int) -> Counts | None:
         """Set a member apart: move its ``start``, or return how often it takes each example."""
         raise NotImplementedError
 

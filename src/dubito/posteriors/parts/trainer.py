@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,13 +17,16 @@ from dubito.core.protocols import CachedBatch, FitContext, Noise
 from dubito.core.seeds import generator
 from dubito.nn import penalty
 from dubito.optim.descent import minimise
-from dubito.posteriors.parts.layers import OverLayers
+from dubito.posteriors.parts.layers import OverLayers, parameter_names
 from dubito.posteriors.parts.weights import Listed, Trainable
 
 Tensors = Mapping[str, Tensor]
+Counts = Mapping[int, Tensor]
+"""For some batches, how often each of their examples is taken."""
 
 PIXELS_PER_OBSERVATION = 1024
 _STEP_EXAMPLES, _STEP_MAPS = 32, 2
+_PROBED_STEPS, _POWER_ITERATIONS = 6, 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +44,11 @@ class Trained(OverLayers):
     pixels_per_observation: float = PIXELS_PER_OBSERVATION
 
     positive_options: ClassVar[tuple[str, ...]] = ("steps", "learning_rate", "pixels_per_observation")
+
+    def trainer(self, fit: FitContext) -> tuple["Trainer", tuple[str, ...]]:
+        """With the names of the tensors that train."""
+        names = parameter_names(fit.model, self.layers(fit))
+        return Trainer(fit, fit.cached_batches(Trainable(names)), self, self.name), names
 
 
 def observations_in(batch: CachedBatch, pixels_per_observation: float) -> float:
@@ -66,13 +76,23 @@ class Trainer:
     def sizes(self) -> list[int]:
         return [len(each.targets) for each in self.batches]
 
+    @property
+    def examples_a_step(self) -> int:
+        return min(_STEP_MAPS if self.batches[0].pixels else _STEP_EXAMPLES, sum(self.sizes))
+
+    def resampled(self, picked: Sequence[int], rng: np.random.Generator, draws: int | None = None) -> Counts:
+        """Draws with replacement from these batches, by default as many as they hold. The mean count is 1."""
+        indices = list(dict.fromkeys(picked))
+        total = sum(sizes := [self.sizes[index] for index in indices])
+        counts = np.bincount(rng.integers(total, size=draws or total), minlength=total) * (total / (draws or total))
+        return dict(zip(indices, torch.from_numpy(counts).float().split(sizes), strict=True))
+
     def picks(self, seed: int) -> Iterator[list[int]]:
         """The batches of each step, in a new order for each pass over them."""
         rng, order = generator(seed), list[int]()
-        wanted = min(_STEP_MAPS if self.batches[0].pixels else _STEP_EXAMPLES, sum(self.sizes))
         for step in range(self.options.steps):
             picked: list[int] = []
-            while sum(self.sizes[index] for index in picked) < wanted:
+            while sum(self.sizes[index] for index in picked) < self.examples_a_step:
                 order = order or rng.permutation(len(self.batches)).tolist()
                 picked.append(order.pop())
             yield picked
@@ -85,8 +105,8 @@ class Trainer:
 
         return self.batches[index].outputs(value_of)
 
-    def nll(self, picked: Sequence[int], tensors: Tensors, counts: Sequence[Tensor] | None = None) -> Tensor:
-        """The mean over the targets of the picked batches. ``counts`` say how often each example is taken."""
+    def nll(self, picked: Sequence[int], tensors: Tensors, counts: Counts | None = None) -> Tensor:
+        """The mean over the targets of the picked batches."""
         sums, total = [], 0
         for index in picked:
             targets = self.batches[index].targets
@@ -106,6 +126,24 @@ class Trainer:
         """Steps of a ``share`` of the weights' size, and less where many layers move at once."""
         layers = len({name.rpartition(".")[0] for name in sizes})
         return {name: self.options.learning_rate or share * size / math.sqrt(layers) for name, size in sizes.items()}
+
+    def steepest_curvature(self, tensors: Tensors, prior_stds: Mapping[str, float]) -> float:
+        """Of the loss with its prior, over a few steps' batches. Steps past 2 / curvature are unstable."""
+        of_data = max(self._curvature(picked, tensors) for picked in islice(self.picks(0), _PROBED_STEPS))
+        return of_data + 1 / (self.observations * min(prior_stds.values()) ** 2)
+
+    def _curvature(self, picked: list[int], tensors: Tensors) -> float:
+        """The Hessian's largest eigenvalue, by power iteration."""
+        leaves = list(tensors.values())
+        gradients = torch.autograd.grad(self.nll(picked, tensors), leaves, create_graph=True, materialize_grads=True)
+        flat = torch.cat([each.flatten() for each in gradients])
+        direction, length = torch.randn_like(flat), torch.zeros(())
+        for _ in range(_POWER_ITERATIONS):
+            along = flat @ (direction / direction.norm().clamp(min=1e-30))
+            products = torch.autograd.grad(along, leaves, retain_graph=True, materialize_grads=True)
+            direction = torch.cat([each.flatten() for each in products])
+            length = direction.norm()
+        return float(length.nan_to_num(0))
 
 
 def fresh_leaves(model: nn.Module, names: Sequence[str]) -> dict[str, Tensor]:
