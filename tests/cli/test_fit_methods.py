@@ -36,6 +36,13 @@ def test_several_models_are_an_ensemble_which_can_teach_from_bare_images(run, da
     assert kept.equal(taught)
 
 
+def test_swag_is_fitted_with_its_options_and_saved(run, data):
+    run("fit --model a --data data --method swag --option steps=10 --option rank=3 --out fitted")
+    assert len(dubito.load("fitted").posterior.learned.deviations[0]) == 3
+    run("predict data/val/images --model fitted --out results")
+    assert np.load("results/0.npz")["epistemic"].max() > 0
+
+
 def test_mistakes_are_named(run, data):
     assert "dubito fit" in run("predict data/val/images --model a --method laplace --out results", status=1)
     assert "learns from labels" in run("fit --model a --method bbb --images data/val/images --out x", status=1)

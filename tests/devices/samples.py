@@ -21,6 +21,7 @@ METHODS = {
     "ensemble": {"steps": 3, "members": 2},
     "bootstrap": {"steps": 3, "members": 2},
     "sgld": {"steps": 8, "members": 2},
+    "swag": {"steps": 8},
     "distill": {"steps": 3},
     "hmc": {"steps": 4, "members": 2, "chains": 2, "leapfrogs": 2},
     "auto": {"methods": ["laplace", "dropout"]},

@@ -93,7 +93,7 @@ def test_loading_with_other_options_keeps_only_what_still_holds(tmp_path):
     assert not more.fit(each.train).calibration and "calibrate again" in more.notes[-1]
 
 
-@pytest.mark.parametrize("method", ["laplace", "distill", "bootstrap", "concrete"])
+@pytest.mark.parametrize("method", ["laplace", "distill", "bootstrap", "concrete", "swag"])
 def test_export_gives_the_same(method, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     p, images = fitted("segmentation", method, samples=4), world("segmentation").val[0][0][:1]

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 MODEL_NAMES = (
     "street, a saved folder, timm:NAME, hf:REPO, torchvision:NAME, smp:ARCHITECTURE/ENCODER or file.py:function"
 )
-METHOD_NAMES = "dropout, none, or for dubito fit: auto, laplace, concrete, bbb, ensemble, bootstrap, sgld, hmc, distill"
+METHOD_NAMES = (
+    "dropout, none, or for dubito fit: auto, laplace, concrete, bbb, ensemble, bootstrap, sgld, swag, hmc, distill"
+)
 
 Model = Annotated[str, typer.Option(help=f"One of {MODEL_NAMES}.")]
 Inputs = Annotated[list[Path], typer.Argument(help="Images, videos, or folders of them.", metavar="INPUT...")]

@@ -13,6 +13,7 @@ from dubito.posteriors.laplace import Laplace
 from dubito.posteriors.latent import LatentDraws
 from dubito.posteriors.point import PointEstimate
 from dubito.posteriors.sgld import Langevin
+from dubito.posteriors.swag import SWAG
 
 POSTERIORS: dict[str, type[Posterior]] = {
     each.name: each
@@ -22,6 +23,7 @@ POSTERIORS: dict[str, type[Posterior]] = {
         Ensemble,
         Bootstrap,
         Langevin,
+        SWAG,
         BayesByBackprop,
         Laplace,
         Distilled,
