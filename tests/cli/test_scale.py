@@ -159,7 +159,7 @@ def test_many_images_at_once_give_what_python_gives(run, tiny, photo, request, m
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     pytest.importorskip("onnxruntime")
-    from dubito.engines.onnx_session import Session
+    from dubito.engines.frozen import Session
 
     runs, session = [], Session.__call__
     monkeypatch.setattr(Session, "__call__", lambda *arguments: runs.append(1) or session(*arguments))

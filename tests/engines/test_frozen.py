@@ -12,28 +12,26 @@ from benchmarks.cases import CASES
 from dubito.engines.forward import Turn
 from dubito.engines.frozen import OnnxEngine
 from dubito.engines.hooks import FeatureCapture, FeatureHook
-from dubito.engines.onnx_graph import Graph
 from dubito.engines.plain import PlainEngine
-from dubito.engines.tape import Slot
 
-onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnxscript")
 pytest.importorskip("onnxruntime")
 
 
-def is_frozen(model, frames, task="segmentation", samples=1, taps=(), **options):
+def is_frozen(model, frames, task="segmentation", samples=1, hooks=(), **options):
     """Also asserts that every frame equals the plain loop's."""
-    predictor, runner, firsts = dubito.wrap(model, task, **options), OnnxEngine(), []
+    predictor, engine, firsts = dubito.wrap(model, task, **options), OnnxEngine(), []
     for index, images in enumerate([*frames, frames[-1], frames[-1]]):
-        ours, theirs = FeatureCapture(taps), FeatureCapture(taps)
+        ours, theirs = FeatureCapture(hooks), FeatureCapture(hooks)
         forward = replace(predictor.forward_for(images, 3, samples), turn=Turn(4 * index, 7), captures=[ours])
-        found = torch.cat([maps.whole() for maps in runner.draws(forward)])
+        found = torch.cat([maps.whole() for maps in engine.draws(forward)])
         expected = torch.cat([maps.whole() for maps in PlainEngine().draws(replace(forward, captures=[theirs]))])
         assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max())
         assert_close(ours.features, theirs.features, rtol=0, atol=1e-4)
-        assert (ours.input_size, len(ours.features)) == (theirs.input_size, len(taps))
+        assert (ours.input_size, len(ours.features)) == (theirs.input_size, len(hooks))
         firsts.append(expected[0])
     assert any(not firsts[-1].equal(each) for each in firsts[-3:-1]) == predictor.posterior.stochastic
-    return "is frozen" in runner.explain(forward)
+    return "is frozen" in engine.explain(forward)
 
 
 def frames(*size):
@@ -92,8 +90,8 @@ def test_layers(name):
 
 @pytest.mark.parametrize("method", ["dropout", "none"])
 def test_features_are_read_before_the_model_overwrites_them(method):
-    taps = [FeatureHook("stem", True), FeatureHook("norm", True, channel_axis=-1), FeatureHook("head", False)]
-    assert is_frozen(nets.Custom(nets.residual_in_place), frames(), samples=2, taps=taps, method=method)
+    hooks = [FeatureHook("stem", True), FeatureHook("norm", True, channel_axis=-1), FeatureHook("head", False)]
+    assert is_frozen(nets.Custom(nets.residual_in_place), frames(), samples=2, hooks=hooks, method=method)
 
 
 def test_a_new_size_is_frozen_once_it_stays():
@@ -107,9 +105,9 @@ def test_a_value_smuggled_past_the_trace_is_caught():
     assert not is_frozen(nets.Custom(smuggle), frames())
 
 
-@pytest.mark.parametrize("tap", [FeatureHook("1", True), FeatureHook("4", False)])
-def test_many_draws_with_features_before_or_after_the_noise(tap):
-    assert is_frozen(nets.segmenter(), frames(), samples=20, taps=[tap])
+@pytest.mark.parametrize("hook", [FeatureHook("1", True), FeatureHook("4", False)])
+def test_many_draws_with_features_before_or_after_the_noise(hook):
+    assert is_frozen(nets.segmenter(), frames(), samples=20, hooks=[hook])
 
 
 def test_dropout_that_is_off_is_no_obstacle():
@@ -119,14 +117,3 @@ def test_dropout_that_is_off_is_no_obstacle():
 def test_a_closing_resize_is_deferred():
     forward = dubito.wrap(nets.Custom(nets.resized_twice), "segmentation").forward_for(nets.images(), samples=1)
     assert len(next(OnnxEngine().draws(forward)).resizes) == 2
-
-
-def test_graphs_are_valid_onnx():
-    rows, result = Slot(torch.Size([2, 300])), Slot(torch.Size([300, 2]))
-    graph = Graph([rows])
-    normed = graph.add("LayerNormalization", rows, torch.ones(300), None, axis=-1, epsilon=0.5)
-    turned = graph.add("Transpose", graph.add("Gelu", normed, approximate="tanh"), perm=[1, 0])
-    graph.bind(result, graph.add("Reshape", turned, [-1, 2]))
-    model = onnx.load_from_string(graph.model([result]))
-    onnx.checker.check_model(model, full_check=True)
-    assert [onnx.helper.get_attribute_value(each) for each in model.graph.node[0].attribute] == [-1, 0.5]

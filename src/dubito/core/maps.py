@@ -1,27 +1,20 @@
-"""Stacks of maps whose resizing is put off until they are read, one cache-sized tile at a time."""
+"""Stacks of maps whose resizing is put off until they are read, and plain operations on maps."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from itertools import product
-from typing import ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dubito.core.scratch import Scratch
-
 Region = tuple[slice, ...]
 """Part of a (B, K, *) tensor. It spans all of K; the empty tuple is the whole tensor."""
 
-_TILE_VALUES = {"cpu": 800_000}
-_ACCELERATOR_TILE_VALUES = 32_000_000
-# A longer side would spend most of its matrix product on zeros.
-_LARGEST_CPU_TILE = (64, 160)
-_BY_ROWS, _BACK = (1, 3, 0, 2, 4), (2, 0, 3, 1, 4)
+_CPU_TILE_VALUES, _ACCELERATOR_TILE_VALUES = 800_000, 32_000_000
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
@@ -55,9 +48,6 @@ class Maps:
     resizes: tuple[Resize, ...] = ()
     basis: Tensor | None = None
 
-    is_for_any_input: ClassVar[bool] = False
-    """Whether what is done to it becomes a graph, so that no step may be left out for these values."""
-
     @property
     def channels(self) -> int:
         """Without any standard deviations."""
@@ -73,6 +63,11 @@ class Maps:
         """The type of the tiles: statistics are never kept in less than float32."""
         return torch.promote_types(self.values.dtype, torch.float32)
 
+    @property
+    def tile_values(self) -> int:
+        """About how many values a tile holds."""
+        return _CPU_TILE_VALUES if self.values.is_cpu else _ACCELERATOR_TILE_VALUES
+
     def like(self) -> Tensor:
         """An empty tensor on the device and of the type of the tiles."""
         return self.values.new_empty(0, dtype=self.dtype)
@@ -82,14 +77,8 @@ class Maps:
             return self
         return replace(self, resizes=(*self.resizes, Resize(tuple(size), _LINEAR_MODES[len(size)])))
 
-    def copied_values(self) -> Tensor:
-        """A copy to work on, laid out as ``tiles`` reads it."""
-        order, back = (_BY_ROWS, _BACK) if self.values.ndim == 5 and self.resizes else [range(self.values.ndim)] * 2
-        copy = self.values.permute(*order).to(self.dtype, memory_format=torch.contiguous_format, copy=True)
-        return copy.permute(*back)
-
     def whole(self) -> Tensor:
-        """Everything at once: the plain twin of ``tiles``."""
+        """The values once resized."""
         maps = self.values.to(self.dtype).flatten(0, 1)
         for resize in self.resizes:
             maps = resize(maps)
@@ -109,37 +98,20 @@ class Maps:
 
     def tiles(self) -> Iterator[tuple[Region, Tensor]]:
         """Regions that cover (B, K, *), each with its (S, b, K, *) values, to use up before the next."""
-        budget = _TILE_VALUES.get(self.values.device.type, _ACCELERATOR_TILE_VALUES)
-        if self.values.ndim == 3:
-            return iter([((), self.values.to(self.dtype, copy=True))])
-        if self.values.ndim == 5 and self.resizes:
-            return self._resized_tiles(budget)
-        return _bands(self.whole(), budget)
+        maps = self.whole()
+        if maps.ndim == 3 or maps.requires_grad:
+            yield (), maps.clone()
+            return
+        draws, batch, channels, height, *rest = maps.shape
+        band_height = max(1, self.tile_values // (draws * channels * math.prod(rest)))
+        images = max(1, band_height // height)
+        for first, top in product(range(0, batch, images), range(0, height, band_height)):
+            region = (slice(first, first + images), slice(None), slice(top, top + band_height))
+            yield region, maps[:, *region].clone(memory_format=torch.contiguous_format)
 
-    def _resized_tiles(self, budget: int) -> Iterator[tuple[Region, Tensor]]:
-        """Resizing is linear and separable, so a tile is two matrix products over all draws and classes.
-
-        Rows lie outermost in a tile. Every later step then gives each thread the same rows, which stay in
-        its own cache.
-        """
-        draws, batch, channels, height, width = self.values.shape
-        most_rows, most_columns = _LARGEST_CPU_TILE if self.values.is_cpu else self.shape[3:]
-        column_spans = _spans(self.resizes, 1, width, most_columns, self.values.device, self.dtype)
-        row_values = draws * channels * len(column_spans[0][2])
-        tile_rows = max(2, min(most_rows, budget // row_values) // 2 * 2)
-        row_spans = _spans(self.resizes, 0, height, tile_rows, self.values.device, self.dtype)
-        by_rows = self.values.permute(_BY_ROWS).contiguous().to(self.dtype)
-        strip_memory, tile_memory = Scratch(), Scratch()
-        for image, (columns, source_columns, across) in product(range(batch), column_spans):
-            source = by_rows[image].view(-1, width)[:, source_columns]
-            strip = strip_memory.shaped((height, draws * channels * len(across)), source)
-            torch.mm(source, across.T, out=strip.view(-1, len(across)))
-            for rows, source_rows, down in row_spans:
-                halves = 2 - len(down) % 2
-                tile = tile_memory.shaped((len(down), draws, 1, channels, len(across)), source)
-                read = strip[source_rows].expand(halves, -1, -1)
-                torch.bmm(down.unflatten(0, (halves, -1)), read, out=tile.view(halves, -1, read.shape[2]))
-                yield (slice(image, image + 1), slice(None), rows, columns), tile.permute(1, 2, 3, 0, 4)
+    def add_softmaxes(self, probs: Tensor, entropy: Tensor, squares: Tensor | None) -> bool:
+        """An engine's maps may have a faster way to add to the sums of ``ClassSummary``. True if they have."""
+        return False
 
 
 def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
@@ -199,15 +171,6 @@ def has_aspect(size: Sequence[int], of: Sequence[int]) -> bool:
     )
 
 
-def _bands(maps: Tensor, budget: int) -> Iterator[tuple[Region, Tensor]]:
-    draws, batch, channels, height, *rest = maps.shape
-    band_height = max(1, budget // (draws * channels * math.prod(rest)))
-    images = max(1, band_height // height)
-    for first, top in product(range(0, batch, images), range(0, height, band_height)):
-        region = (slice(first, first + images), slice(None), slice(top, top + band_height))
-        yield region, maps[:, *region].clone(memory_format=torch.contiguous_format)
-
-
 def on_grid(maps: Tensor, grid: Sequence[slice]) -> Tensor:
     """One slice of each of the last axes."""
     return maps[(slice(None),) * (maps.ndim - len(grid)) + tuple(grid)]
@@ -226,17 +189,3 @@ def resize_matrix(resizes: tuple[Resize, ...], axis: int, length: int) -> Tensor
         for resize in resizes[1:]:
             matrix = resize.matrix(axis, len(matrix)) @ matrix
         return matrix
-
-
-@lru_cache(maxsize=32)
-def _spans(
-    resizes: tuple[Resize, ...], axis: int, length: int, step: int, device: torch.device, dtype: torch.dtype
-) -> list[tuple[slice, slice, Tensor]]:
-    """Stretches of one resized axis, each with the source stretch that it reads and the weights."""
-    spans, start = [], 0
-    for weights in resize_matrix(resizes, axis, length).split(step):
-        read = weights.any(0).nonzero()
-        source = slice(int(read[0]), int(read[-1]) + 1)
-        spans.append((slice(start, start + len(weights)), source, weights[:, source].contiguous().to(device, dtype)))
-        start += len(weights)
-    return spans

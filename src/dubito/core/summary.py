@@ -1,6 +1,5 @@
 """Running statistics over draws. The three uncertainties are defined here and nowhere else."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol, Self
@@ -8,17 +7,12 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from dubito.core import fused
 from dubito.core.gaussian_logits import GaussianLogits, mixed
 from dubito.core.maps import Maps, Region
 from dubito.core.prediction import ClassPrediction, Prediction, RegressionPrediction
-from dubito.core.scratch import Scratch
 
-_BITS_PER_NAT = math.log2(math.e)
-# A logit this far below its pixel's largest still gives a normal float32 weight.
-_SAFE_BITS = -100.0
 # Stands in for minus infinity, which would turn a product with zero into NaN.
-_FEWEST_BITS = -1e30
+_LOWEST_LOGIT = -1e30
 _TINY = 1e-20
 _SMALL = 2_000_000  # values in a temporary tensor
 
@@ -74,18 +68,20 @@ class ClassSummary:
     def add(self, draws: Maps) -> None:
         if draws.basis is not None:
             self._add_gaussians(draws, draws.basis)
-        elif draws.values.requires_grad:
-            self._add_plainly(draws)
-        elif self.squares is None and fused.suits(draws):
-            fused.add_fused(draws, self.probs, self.entropy)
-        else:
-            self._add_quickly(draws)
+        elif not draws.add_softmaxes(self.probs, self.entropy, self.squares):
+            self._add_logits(draws)
         self.count += len(draws.values) if draws.basis is None else 2
         self.weight += len(draws.values)
 
-    def _add_plainly(self, draws: Maps) -> None:
-        log_probs = draws.whole().log_softmax(2)
-        self._add_sums((), log_probs.exp(), -(log_probs.exp() * log_probs).sum(2, keepdim=True))
+    def _add_logits(self, draws: Maps) -> None:
+        logits = _from_largest(draws.values.to(draws.dtype)).clamp_(min=_LOWEST_LOGIT)
+        for region, gaps in replace(draws, values=logits).tiles():
+            if draws.resizes:  # between two pixels that are sure of different classes, no logit is near 0
+                gaps = _from_largest(gaps)
+            weights = gaps.exp()
+            total = weights.sum(2, keepdim=True)
+            probs = weights / total
+            self._add_sums(region, probs, total.log() - (probs * gaps).sum(2, keepdim=True))
 
     def _add_gaussians(self, draws: Maps, basis: Tensor) -> None:
         for region, tile in draws.tiles():
@@ -103,26 +99,6 @@ class ClassSummary:
         self.probs[region].add_(probs[0] if len(probs) == 1 else probs.sum(0))
         if self.squares is not None:
             self.squares[region].add_(probs.square().sum(0))
-
-    def _add_quickly(self, draws: Maps) -> None:
-        # Softmax ignores a shift, so the largest logit comes off before the maps are enlarged.
-        values = draws.copied_values()
-        if draws.is_for_any_input:  # ONNX Runtime would otherwise begin every group, and hold them all in memory
-            values.add_(0 * (self.probs.flatten()[0] + self.entropy.flatten()[0]))
-        values.sub_(values.amax(2, keepdim=True)).mul_(_BITS_PER_NAT).clamp_(min=_FEWEST_BITS)
-        may_underflow = bool(draws.resizes and (draws.is_for_any_input or values.amin() < _SAFE_BITS))
-        scratch = Scratch()
-        for region, bits in replace(draws, values=values).tiles():
-            if may_underflow:
-                bits.sub_(bits.amax(2, keepdim=True))
-            # Softmax and entropy share one exponential, in base 2, which is twice as fast as base e.
-            weights = torch.exp2(bits, out=scratch.like(bits))
-            scale = _sum(weights, 2).reciprocal_()
-            negative_entropy = scale.log().addcmul_(_sum(bits.mul_(weights), 2), scale, value=1 / _BITS_PER_NAT)
-            self.entropy[region].sub_(_sum(negative_entropy, 0).squeeze(0))
-            self.probs[region].add_(_sum(weights.mul_(scale), 0).squeeze(0))
-            if self.squares is not None:
-                self.squares[region].add_(_sum(weights.square_(), 0)[0])
 
     def merge(self, other: Self) -> None:
         for ours, theirs in self._paired(other):
@@ -229,8 +205,6 @@ class RegressionSummary:
         )
 
 
-def _sum(values: Tensor, axis: int) -> Tensor:
-    """Keeps the axis, and the order in memory that decides which thread gets which values."""
-    if axis == 0 and len(values) == 1:
-        return values
-    return torch.sum(values, axis, keepdim=True, out=torch.empty_like(values.narrow(axis, 0, 1)))
+def _from_largest(logits: Tensor) -> Tensor:
+    """Softmax ignores this shift, after which no exponential overflows."""
+    return logits - logits.detach().amax(2, keepdim=True)

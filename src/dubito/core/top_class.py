@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from dubito.core.torch_internals import is_intercepted
+
 _MIN_PLANE = 4096  # below this many values a class, the calls of the loop cost more than they save
 
 
@@ -17,7 +19,8 @@ def top_class(probs: Tensor) -> tuple[Tensor, Tensor]:
         the label is some valid class.
     """
     if (
-        torch.compiler.is_compiling()
+        is_intercepted()  # a recording for export needs one operation in place of the loop
+        or torch.compiler.is_compiling()
         or probs.device.type != "cpu"
         or probs.dtype not in (torch.float32, torch.float64)
         or probs.stride(1) == 1

@@ -61,6 +61,10 @@ def unintercepted() -> AbstractContextManager[object]:
     return torch._C._DisableTorchDispatch()
 
 
+def is_intercepted() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def without_function_mode(kind: type) -> AbstractContextManager[object]:
     """Suspends the innermost ``TorchFunctionMode``, if it is of that kind."""
     return _pop_mode_temporarily() if isinstance(_get_current_function_mode(), kind) else nullcontext()

@@ -8,16 +8,17 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from dubito.core.errors import ModelError, first_line
+from dubito.core.fallbacks import log_fallback
 from dubito.core.maps import Maps
 from dubito.core.torch_internals import quiet_vmap
 from dubito.engines.agreement import agrees
 from dubito.engines.forward import Forward
-from dubito.engines.heap import keep_freed_memory
 from dubito.engines.plain import PlainEngine
 from dubito.engines.recorder import Recorder
 from dubito.engines.rewrite import optimised
 from dubito.engines.sites import is_one_layer
 from dubito.engines.tape import Diverged, Tape
+from dubito.engines.tiled_maps import TiledMaps
 
 # Draws are played together while their largest tensor stays within this many values.
 _GROUP_VALUES = {"cpu": 4_000_000}
@@ -50,11 +51,13 @@ class FastEngine:
     def __init__(self) -> None:
         self._faults: dict[object, str | None] = {}
         self._checks: Counter[object] = Counter()
-        keep_freed_memory()
 
     def draws(self, forward: Forward) -> Iterator[Maps]:
         """The outputs of all draws, in order and in groups."""
-        return gathered(_as_computed(self._plan(forward), forward))
+        plan = self._plan(forward)
+        if plan.obstacle and forward.samples > 1:
+            log_fallback(f"Every draw runs the whole {type(forward.model).__name__}", plan.obstacle)
+        return gathered(_as_computed(plan, forward))
 
     def explain(self, forward: Forward) -> str:
         """It computes the draws, and reports what they took."""
@@ -120,6 +123,7 @@ def replayed(
         if maps := _played(tape, forward, range(draw, draw + 1)):
             return maps
         on_rerun(draw)
+        log_fallback(f"Some draws run the whole {type(forward.model).__name__}", _DIVERGES)
         return Maps(forward(draw)[None])
 
     for group in _groups(tape, forward, draws):
@@ -148,7 +152,7 @@ def gathered(groups: Iterator[Maps]) -> Iterator[Maps]:
 
 def _joined(held: list[Maps]) -> Maps:
     """Empties ``held``."""
-    joined = Maps(torch.cat([maps.values for maps in held]), held[0].resizes) if len(held) > 1 else held[0]
+    joined = TiledMaps(torch.cat([maps.values for maps in held]) if len(held) > 1 else held[0].values, held[0].resizes)
     held.clear()
     return joined
 
@@ -177,7 +181,10 @@ def _played(tape: Tape, forward: Forward, draws: range) -> Maps | None:
     """None where the tape does not hold for these draws, or they do not fit in memory together."""
     try:
         return _play(tape, forward, draws)
-    except (Diverged, RuntimeError):
+    except (Diverged, RuntimeError) as error:
+        if len(draws) > 1:
+            reason = _DIVERGES if isinstance(error, Diverged) else f"together they failed ({first_line(error)[:80]})"
+            log_fallback(f"The draws of {type(forward.model).__name__} run one at a time", reason)
         return None
 
 

@@ -15,7 +15,7 @@ from dubito.core.protocols import Noise, Posterior, Sampling, Task
 from dubito.core.seeds import RandomFunctions, run_seeded, seeded_operations
 from dubito.core.shadow import Weights, shadow_of
 from dubito.core.torch_internals import unintercepted
-from dubito.engines.hooks import FeatureCapture
+from dubito.engines.hooks import FeatureCapture, FeatureHook
 from dubito.engines.margins import Margins
 
 
@@ -120,6 +120,15 @@ class Forward:
             raise NoNoise("The model met no noise on this input; choose other sites with where=.")
         return output
 
+    @property
+    def cycle(self) -> int:
+        """The number of draws in the set that this call's are taken from."""
+        return self.turn.cycle if self.turn else self.samples
+
+    @property
+    def hooks(self) -> list[FeatureHook]:
+        return [hook for capture in self.captures for hook in capture.hooks.values()]
+
     def first_image(self) -> "Forward":
         return replace(self, images=self.images[:1])
 
@@ -136,7 +145,7 @@ class Forward:
         return torch.autocast(self.images.device.type, torch.bfloat16, enabled=self.bfloat16)
 
     def _selected(self, model: nn.Module, images: Tensor, inject: Callable[[Noise], Tensor]) -> Tensor:
-        sampling = Sampling(self.seed, self.turn.cycle if self.turn else self.samples, len(images), inject)
+        sampling = Sampling(self.seed, self.cycle, len(images), inject)
         given = self.margins.mirrored(images) if self.margins else images
         with self.posterior.active(model, sampling):
             output = self.task.select(_call(self.task, model, given), given)

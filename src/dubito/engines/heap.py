@@ -10,13 +10,8 @@ _LARGE_BYTES = 60 * 2**20
 _TRIM_FROM, _MAP_FROM, _ARENAS = -1, -3, -8  # the numbers of mallopt's options
 
 
-def keep_freed_memory() -> None:
-    """Once it has freed a block this large, glibc reuses smaller ones, which saves each draw its page faults."""
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
-
-
 def keep_more_freed_memory() -> None:
-    """For a process of our own. Worker threads would each hand their memory back after every image."""
+    """Only for the command line, which owns its process. It saves each image the page faults of fresh memory."""
     if hasattr(_LIBC, "mallopt"):
         for option, value in {_ARENAS: 1, _TRIM_FROM: 2**29, _MAP_FROM: 2**25}.items():
             _LIBC.mallopt(option, value)  # type: ignore[union-attr]

@@ -31,10 +31,10 @@ class FeatureHook:
 
 
 class FeatureCapture:
-    """After a pass, ``features`` holds a (B, D, *) copy for each of ``taps`` that the pass went by."""
+    """After a pass, ``features`` holds a (B, D, *) copy for each of ``hooks`` that the pass went by."""
 
-    def __init__(self, taps: Sequence[FeatureHook]) -> None:
-        self.taps = {(tap.module, tap.is_output, tap.call): tap for tap in taps}
+    def __init__(self, hooks: Sequence[FeatureHook]) -> None:
+        self.hooks = {(hook.module, hook.is_output, hook.call): hook for hook in hooks}
         self.features: dict[FeatureHook, Tensor] = {}
         self.input_size: tuple[int, ...] = ()
 
@@ -42,18 +42,20 @@ class FeatureCapture:
     def watching(self, model: nn.Module, images: Tensor, joined: bool = False) -> Iterator[None]:
         """With ``joined``, this pass is on further images of the batch that the last was on."""
         earlier, self.features, self.input_size = self.features if joined else {}, {}, tuple(images.shape[2:])
-        with ExitStack() as hooks:
+        with ExitStack() as stack:
             calls: Counter[tuple[str, bool]] = Counter()
             for name in self._module_names(model):
                 module, seen = submodule(model, name), partial(self._seen, calls, name)
                 # First in line, so that it sees the input before any added dropout does.
-                hooks.enter_context(module.register_forward_pre_hook(seen, prepend=True))
-                hooks.enter_context(module.register_forward_hook(seen))
+                stack.enter_context(module.register_forward_pre_hook(seen, prepend=True))
+                stack.enter_context(module.register_forward_hook(seen))
             yield
-        self.features |= {tap: torch.cat([earlier[tap], own]) for tap, own in self.features.items() if tap in earlier}
+        self.features |= {
+            hook: torch.cat([earlier[hook], own]) for hook, own in self.features.items() if hook in earlier
+        }
 
     def _module_names(self, model: nn.Module) -> set[str]:
-        return {tap.module for tap in self.taps.values()}
+        return {hook.module for hook in self.hooks.values()}
 
     def _seen(self, calls: Counter[tuple[str, bool]], name: str, _: nn.Module, args: Any, *output: Any) -> None:
         value, side = next(iter(output or args), None), (name, bool(output))
@@ -63,24 +65,24 @@ class FeatureCapture:
         calls[side] += 1
 
     def _keep(self, key: tuple[str, bool, int], value: Tensor) -> None:
-        if tap := self.taps.get(key):
-            self.features[tap] = value.movedim(tap.channel_axis, 1).to(torch.float32, copy=True)
+        if hook := self.hooks.get(key):
+            self.features[hook] = value.movedim(hook.channel_axis, 1).to(torch.float32, copy=True)
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _Observed:
     key: tuple[str, bool, int]
     shape: torch.Size
     checksum: float
 
 
-class _Scout(FeatureCapture):
+class _ModuleScan(FeatureCapture):
     def __init__(self) -> None:
         super().__init__([])
-        self.sightings: list[_Sighting] = []
+        self.observed: list[_Observed] = []
 
     def _module_names(self, model: nn.Module) -> set[str]:
-        self.sightings = []
+        self.observed = []
         # What a softmax gives, or the dropout after it, is attention between tokens and no map of the image.
         skipped = (jit.ScriptModule, nn.Softmax)
         return {
@@ -90,19 +92,19 @@ class _Scout(FeatureCapture):
         }
 
     def _keep(self, key: tuple[str, bool, int], value: Tensor) -> None:
-        self.sightings.append(_Sighting(key, value.shape, float(value.sum())))
+        self.observed.append(_Observed(key, value.shape, float(value.sum())))
 
 
 def choose_hooks(model: nn.Module, head: str | None, run: Callable[[FeatureCapture], object]) -> list[FeatureHook]:
     """The features that the layer ``head`` reads, if one is named, then the encoder's two coarsest maps.
 
-    ``run`` makes one pass without noise, in which dropout changes nothing: the earliest sighting of the head's
+    ``run`` makes one pass without noise, in which dropout changes nothing: the earliest occurrence of the head's
     input is therefore ahead of any dropout.
     """
-    run(scout := _Scout())
-    seen = scout.sightings
+    run(scan := _ModuleScan())
+    seen = scan.observed
     if head is None:
-        images = torch.Size([seen[0].shape[0], 0, *scout.input_size])
+        images = torch.Size([seen[0].shape[0], 0, *scan.input_size])
         if levels := _encoder_levels(seen, images):
             return [FeatureHook(*each.key) for each in levels[:-3:-1]]
         raise DubitoError("The model has no feature maps to read; novelty and ranking need a convolutional encoder.")
@@ -111,14 +113,14 @@ def choose_hooks(model: nn.Module, head: str | None, run: Callable[[FeatureCaptu
         raise DubitoError(f"Cannot read the features that go into {head!r}; call that layer with a plain tensor.")
     earliest = next(each for each in seen if (each.shape, each.checksum) == (read.shape, read.checksum))
     last_axis = isinstance(submodule(model, head), nn.Linear)
-    taps = [FeatureHook(*earliest.key, channel_axis=-1 if last_axis else 1)]
+    hooks = [FeatureHook(*earliest.key, channel_axis=-1 if last_axis else 1)]
     levels = _encoder_levels(seen[: seen.index(read)], seen[0].shape)
-    return taps + [FeatureHook(*each.key) for each in levels[:-3:-1] if each.checksum != read.checksum]
+    return hooks + [FeatureHook(*each.key) for each in levels[:-3:-1] if each.checksum != read.checksum]
 
 
-def _encoder_levels(seen: Sequence[_Sighting], images: torch.Size) -> list[_Sighting]:
+def _encoder_levels(seen: Sequence[_Observed], images: torch.Size) -> list[_Observed]:
     """For each size that the maps shrink through, the output of the outermost block that works at it."""
-    levels: list[list[_Sighting]] = []
+    levels: list[list[_Observed]] = []
     for each in seen:
         size = each.shape[2:]
         is_map = len(each.shape) == len(images) > 3 and each.shape[0] == images[0] and size.numel() > 1
@@ -133,8 +135,8 @@ def _encoder_levels(seen: Sequence[_Sighting], images: torch.Size) -> list[_Sigh
     return [_outermost(level) for level in levels]
 
 
-def _outermost(level: Sequence[_Sighting]) -> _Sighting:
-    def rank(each: _Sighting) -> tuple[int, bool, bool]:
+def _outermost(level: Sequence[_Observed]) -> _Observed:
+    def rank(each: _Observed) -> tuple[int, bool, bool]:
         parent = each.key[0].rpartition(".")[0]
         return each.key[0].count("."), not level[0].key[0].startswith(parent), each.shape[1] > _WIDE
 

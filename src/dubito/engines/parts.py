@@ -12,7 +12,7 @@ from dubito.engines.layout import aten
 from dubito.engines.tape import Slot, Step, Tape, map_leaves
 from dubito.engines.trace import Trace, Untraceable
 
-Engine = Callable[[Mapping[Slot, Tensor]], Mapping[Slot, Tensor]]
+PartRunner = Callable[[Mapping[Slot, Tensor]], Mapping[Slot, Tensor]]
 """Runs one part: from values that include its inputs, to its outputs."""
 
 
@@ -31,9 +31,9 @@ class Part:
 
 
 class SplitTrace:
-    """Runs a trace on the engines that ``engine_for`` makes. To ``share``, it must have no writes in place."""
+    """Runs a trace through ``runner_for`` each part. To ``share``, it must have no writes in place."""
 
-    def __init__(self, trace: Trace, engine_for: Callable[[Part], Engine], share: bool = True) -> None:
+    def __init__(self, trace: Trace, runner_for: Callable[[Part], PartRunner], share: bool = True) -> None:
         tape, noisy = trace.tape, set(trace.tape.noises)
         steps: dict[bool, list[Step]] = {False: [], True: []}
         for step in tape.steps:
@@ -44,14 +44,14 @@ class SplitTrace:
         shared = Part.of(steps[False], [tape.output, *tape.kept, *repeated.inputs])
         self._steps, self._shares = repeated.steps, share
         self.operations = len(shared.steps), len(repeated.steps)
-        self._shared, self._repeated = (engine_for(part) if part.outputs else _nothing for part in (shared, repeated))
+        self._shared, self._repeated = (runner_for(part) if part.outputs else _nothing for part in (shared, repeated))
         self.noises, self._resizes = tape.noises, tape.resizes
         self._images, self._output = trace.images, tape.output
-        self._taps = dict(zip(trace.taps, tape.kept, strict=True))
+        self._hooks = dict(zip(trace.hooks, tape.kept, strict=True))
 
     @property
-    def shares_taps(self) -> bool:
-        return self._shares and {slot for step in self._steps for slot in step.makes()}.isdisjoint(self._taps.values())
+    def shares_features(self) -> bool:
+        return self._shares and {slot for step in self._steps for slot in step.makes()}.isdisjoint(self._hooks.values())
 
     def draws(self, forward: Forward, noise_for: Callable[[Slot, int], Tensor]) -> Iterator[Maps]:
         """Each draw of ``forward``, whose captures are filled. ``noise_for`` gives a slot's value in a draw."""
@@ -64,7 +64,7 @@ class SplitTrace:
             yield Maps(values[self._output][None], self._resizes)
 
     def rest(self, forward: Forward) -> Tape:
-        """What each draw repeats, with the shared part run and in its place. It needs ``shares_taps``."""
+        """What each draw repeats, with the shared part run and in its place. It needs ``shares_features``."""
         shared = self._run_shared(forward)
         self._fill_captures(forward, shared)
         constants = {slot: Slot(slot.shape, constant=value) for slot, value in shared.items()}
@@ -72,14 +72,7 @@ class SplitTrace:
         def filled(leaf: Any) -> Any:
             return constants.get(leaf, leaf) if isinstance(leaf, Slot) else leaf
 
-        steps = [
-            replace(
-                step,
-                args=map_leaves(filled, step.args),
-                kwargs={name: map_leaves(filled, value) for name, value in step.kwargs.items()},
-            )
-            for step in self._steps
-        ]
+        steps = [step.with_leaves(filled) for step in self._steps]
         noises = {slot: forward.in_turn(noise) for slot, noise in self.noises.items()}
         return Tape(noises, steps, filled(self._output), self._resizes)
 
@@ -90,7 +83,9 @@ class SplitTrace:
     def _fill_captures(self, forward: Forward, values: Mapping[Slot, Tensor]) -> None:
         for capture in forward.captures:
             capture.input_size = tuple(forward.images.shape[2:])
-            capture.features = {tap: values[self._taps[tap]] for tap in capture.taps.values() if tap in self._taps}
+            capture.features = {
+                hook: values[self._hooks[hook]] for hook in capture.hooks.values() if hook in self._hooks
+            }
 
 
 def _nothing(values: Mapping[Slot, Tensor]) -> Mapping[Slot, Tensor]:
@@ -117,7 +112,8 @@ def without_writes(trace: Trace) -> Trace:
         for slot in step.makes():
             if slot.memory in latest:
                 latest[slot.memory][slot] = replace(slot)
-        steps.append(Step(_pure(step) if step.writes else step.op, args, kwargs, map_leaves(current, step.results)))
+        op = _pure(step) if step.writes else step.op
+        steps.append(Step(op, args, kwargs, map_leaves(current, step.results), is_guard=step.is_guard))
     tape = replace(
         trace.tape, steps=steps, output=current(trace.tape.output), kept=map_leaves(current, trace.tape.kept)
     )

@@ -139,7 +139,7 @@ class Recorder(Observer):
             # Noise is written into a noise-free tensor, as in `skip += noisy`: each draw starts from a copy.
             before = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0).clone()
             memory = self._noisy[storage_of(tensor)] = _NoisyMemory()
-            memory.whole = Slot(before.shape, memory)
+            memory.whole = memory.views[_geometry(before)] = Slot(before.shape, memory)
             self._steps.append(Step(aten.clone.default, [Slot(before.shape, constant=before)], {}, [memory.whole]))
         self._writes_through_views |= memory.whole is not None or len(memory.views) > 1
         return memory

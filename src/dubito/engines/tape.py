@@ -50,6 +50,12 @@ class Step:
     def makes(self) -> list[Slot]:
         return [result for result in self.results if isinstance(result, Slot)]
 
+    def with_leaves(self, change: Callable[[Any], Any]) -> "Step":
+        """With ``change`` applied to each argument, and then to each result."""
+        args = map_leaves(change, self.args)
+        kwargs = {name: map_leaves(change, value) for name, value in self.kwargs.items()}
+        return replace(self, args=args, kwargs=kwargs, results=map_leaves(change, self.results))
+
     def named(self) -> dict[str, Any]:
         """Every argument by its name in the operation's schema."""
         return named_arguments(self.op, self.args, self.kwargs)

@@ -1,11 +1,13 @@
 """A whole pass on one tape, which then stands in for the model on any input of that shape."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError, ModelError, first_line
+from dubito.core.protocols import Posterior, Task
 from dubito.engines.forward import Forward
 from dubito.engines.hooks import FeatureCapture, FeatureHook
 from dubito.engines.layout import aten
@@ -23,58 +25,76 @@ class Untraceable(DubitoError):
 
 @dataclass(frozen=True)
 class Trace:
-    """``tape`` reads ``images`` beside its noises, and keeps the (B, D, *) features at each of ``taps``."""
+    """``tape`` reads ``images`` beside its noises, and keeps the (B, D, *) features at each of ``hooks``."""
 
     images: Slot
     tape: Tape
-    taps: list[FeatureHook]
+    hooks: list[FeatureHook]
+
+
+class CallKind(NamedTuple):
+    """All that a trace depends on."""
+
+    model: nn.Module
+    task: Task
+    posterior: Posterior
+    shape: torch.Size
+    seed: int
+    cycle: int
+    hooks: set[FeatureHook]
+
+    @classmethod
+    def of(cls, call: Forward) -> "CallKind":
+        return cls(call.model, call.task, call.posterior, call.images.shape, call.seed, call.cycle, set(call.hooks))
 
 
 def trace(forward: Forward) -> Trace:
-    """Draws are numbered as if there were no ``forward.turn``. The captures only say which taps to keep."""
-    tracer = _Tracer()
+    """Draws are numbered as if there were no ``forward.turn``. The captures only say which hooks to keep."""
+    tracer = Tracer()
     captures = [_TracedCapture(each, tracer) for each in forward.captures]
-    samples = forward.turn.cycle if forward.turn else forward.samples
     try:
-        replace(forward, samples=samples, turn=None, captures=captures)(0, tracer)
+        replace(forward, samples=forward.cycle, turn=None, captures=captures)(0, tracer)
     except ModelError as error:
         raise Untraceable(f"it cannot be recorded ({first_line(error.__cause__ or error)})") from error
-    if tracer.tape is None:
-        raise Untraceable(str(tracer.obstacle).replace("noisy ", ""))
-    if step := next(filter(_decides_by_data, tracer.tape.steps), None):
-        raise Untraceable(f"what the model does depends on the values in a tensor ({step.op})")
     with torch.inference_mode():
-        return Trace(tracer.images, shortened(tracer.tape), tracer.taps)
+        return Trace(tracer.images, shortened(tracer.checked_tape()), tracer.hooks)
 
 
-class _Tracer(Recorder):
+class Tracer(Recorder):
     """Follows the images as if they were noise."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.taps: list[FeatureHook] = []
+        self.hooks: list[FeatureHook] = []
 
     def saw_input(self, images: Tensor) -> None:
         self.images = self._new_slot(images)
 
-    def keep(self, tap: FeatureHook, value: Tensor) -> None:
-        if tap not in self.taps:
+    def checked_tape(self) -> Tape:
+        if self.tape is None:
+            raise Untraceable(str(self.obstacle).replace("noisy ", ""))
+        if step := next(filter(_decides_by_data, self.tape.steps), None):
+            raise Untraceable(f"what the model does depends on the values in a tensor ({step.op})")
+        return self.tape
+
+    def keep(self, hook: FeatureHook, value: Tensor) -> None:
+        if hook not in self.hooks:
             # A copy, since the model may yet write to it.
-            copy, moved = Slot(value.shape), Slot(value.movedim(tap.channel_axis, 1).shape)
+            copy, moved = Slot(value.shape), Slot(value.movedim(hook.channel_axis, 1).shape)
             self._steps.append(Step(aten.clone.default, [self._slot(value)], {}, [copy]))
-            self._steps.append(Step(aten.movedim.int, [copy, tap.channel_axis, 1], {}, [moved]))
+            self._steps.append(Step(aten.movedim.int, [copy, hook.channel_axis, 1], {}, [moved]))
             self._kept.append(moved)
-            self.taps.append(tap)
+            self.hooks.append(hook)
 
 
 class _TracedCapture(FeatureCapture):
-    def __init__(self, capture: FeatureCapture, tracer: _Tracer) -> None:
-        super().__init__(list(capture.taps.values()))
+    def __init__(self, capture: FeatureCapture, tracer: Tracer) -> None:
+        super().__init__(list(capture.hooks.values()))
         self._tracer = tracer
 
     def _keep(self, key: tuple[str, bool, int], value: Tensor) -> None:
-        if tap := self.taps.get(key):
-            self._tracer.keep(tap, value)
+        if hook := self.hooks.get(key):
+            self._tracer.keep(hook, value)
 
 
 def _decides_by_data(step: Step) -> bool:

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from dubito.core.errors import DubitoError, needs
 from dubito.core.files import check_writable, replacing
+from dubito.engines.onnx_graphs import Unconvertible, to_onnx
 from dubito.engines.plain import PlainEngine
 from dubito.engines.trace import Untraceable
 from dubito.exporting.intake import Intake, intake_of
-from dubito.exporting.pipeline import Pipeline, named_outputs
+from dubito.exporting.recording import named_outputs, recorded
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.wrap import on_device
-from dubito.tasks.objects import ObjectTask
 
 _MODEL_FILES = (".py", ".json", ".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin", ".tar")
 
@@ -81,18 +81,17 @@ def checked_graph(
     pixel_type: str | None,
     example: Tensor | None = None,
 ) -> CheckedGraph:
-    if isinstance(predictor.task, ObjectTask):
+    if predictor.task.finds_objects:
         raise DubitoError("Matching objects between draws is no fixed graph, so it cannot be exported; use PyTorch.")
     if predictor.dtype != torch.float32:
         raise DubitoError(f"The model's weights are {predictor.dtype}; export needs float32, so call model.float().")
     with needs("onnxruntime", "Export"):
         from dubito.exporting.check import check_opening, check_outputs, session_of
-    with needs("onnxscript", "Export"):
-        from dubito.exporting.convert import converted
-        from dubito.exporting.resizing import SCALED, join, opening
+    with needs("onnx", "Export"):
+        from dubito.exporting.resizing import filled, join, opening
 
     intake = intake_of(predictor, size, batch_size, pixel_type, example)
-    # The graph comes from the fast path's tape, so only the plain loop is a second opinion.
+    # The graph comes from the fast path's tape, so only the plain loop is an independent check.
     predictor = predictor.variant(model=on_device(predictor.model, "cpu"), precision="float32", engine=PlainEngine())
     if predictor.tiles_for(torch.empty(intake.shape, device="meta")):
         raise DubitoError("An input of that size is cut into tiles, which is no single graph; give a tile's size.")
@@ -102,16 +101,19 @@ def checked_graph(
         images = example.detach().to("cpu", images.dtype)
     else:
         images = intake.random_input([*intake.other_sizes(), intake.size][0], 1)[0]
-    predictor(intake.for_model(traced_on), seed=seed, samples=1)  # settles the padding and the sites
+    # This call also settles the padding and the sites.
+    names = list(named_outputs(predictor(intake.for_model(traced_on), seed=seed, samples=1)))
     try:
-        pipeline = Pipeline(predictor, intake.for_model, seed, traced_on)
+        model = filled(*to_onnx(recorded(predictor, intake.for_model, seed, traced_on)), names)
     except Untraceable as obstacle:
         raise DubitoError(
             f"One graph cannot stand for this model, because {obstacle}; rewrite that part with tensor operations "
             "such as torch.where, or use PyTorch."
         ) from obstacle
-    names = pipeline.names
-    model = converted(pipeline, traced_on, SCALED, names)
+    except Unconvertible as obstacle:
+        raise DubitoError(
+            f"The model cannot be written as ONNX ({obstacle}); replace that operation, or use PyTorch."
+        ) from obstacle
     first = opening(intake, model)
     scale = session_of(first.SerializeToString())
     check_opening(scale, intake)

@@ -1,21 +1,26 @@
 """The two ends of a graph: ``Preprocess`` before the model's part, and ``Prediction.resized`` after it.
 
-PyTorch's exporter fixes every size, so these nodes are written here. Each export compares them with their twins.
+The model's part has fixed sizes, so these nodes are added to it. Each export compares them with the Python code.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from torch import Tensor
 
+from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction
 from dubito.data.preprocess import Preprocess
 from dubito.exporting.intake import Intake
 
 IMAGES, SCALED = "images", "scaled_images"
 _MODES = {"bilinear": "linear", "bicubic": "cubic"}
+_LARGEST_FILE = 2**31 - 1
 
 
 class _Nodes(list[NodeProto]):
@@ -44,6 +49,39 @@ class _Nodes(list[NodeProto]):
 
     def resized(self, maps: str, leading: Collection[int], size: str | list[int], **attributes: Any) -> str:
         return self.add("Resize", maps, "", "", self.add("Concat", list(leading), size, axis=0), **attributes)
+
+
+def filled(data: bytes, constants: Mapping[str, Tensor], names: Sequence[str]) -> ModelProto:
+    """The model's part, from ``to_onnx``: with its weights, and going from ``SCALED`` to the outputs ``names``."""
+    if sum(each.nbytes for each in constants.values()) > _LARGEST_FILE:
+        raise DubitoError("The weights and noise pass the 2 GB of one ONNX file; use fewer samples or where='head'.")
+    model = onnx.load_from_string(data)
+    for each in model.graph.initializer:
+        if each.name in constants:
+            each.CopyFrom(numpy_helper.from_array(constants[each.name].numpy(), each.name))
+    # The exporter names values after operations, so that one may be called ``mean`` already.
+    new = {name: f"{name}_inside" for name in names} | {model.graph.input[0].name: SCALED}
+    new |= {output.name: name for output, name in zip(model.graph.output, names, strict=True)}
+    _rename(new, model.graph.node, [*model.graph.input, *model.graph.output, *model.graph.value_info])
+    return model
+
+
+def _rename(new: Mapping[str, str], nodes: Iterable[NodeProto], values: Iterable[ValueInfoProto] = ()) -> None:
+    for value in values:
+        value.name = new.get(value.name, value.name)
+    for node in nodes:
+        for ends in (node.input, node.output):
+            ends[:] = [new.get(name, name) for name in ends]
+
+
+def _leading_to(wanted: Iterable[str], nodes: Sequence[NodeProto], given: Collection[str] = ()) -> list[NodeProto]:
+    """The nodes that compute the ``wanted`` values from the ``given`` ones."""
+    needed, kept = set(wanted), []
+    for node in reversed(nodes):
+        if any(name in needed and name not in given for name in node.output):
+            needed.update(node.input)
+            kept.append(node)
+    return kept[::-1]
 
 
 def opening(intake: Intake, like: ModelProto) -> ModelProto:
@@ -129,38 +167,34 @@ def _framed(nodes: _Nodes, pixels: str, size: str | list[int], intake: Intake) -
 def join(first: ModelProto, model: ModelProto, intake: Intake, like: Prediction) -> None:
     """Put ``first`` before ``model``, whose outputs are ``like`` that, and resize its maps as ``predict`` does."""
     graph, nodes = model.graph, _Nodes("closing")
-    maps = [each.name for each in graph.output if each.name != "image_novelty" and intake.resizes and like.map_size]
-    inner, size = {name: f"{name}_at_working_size" for name in maps}, nodes.size_of(intake)
+    is_resized = intake.resizes and like.map_size
+    maps = [each for each in graph.output if is_resized and len(each.type.tensor_type.shape.dim) > 2]
+    measures = [each.name for each in maps if each.type.tensor_type.elem_type == TensorProto.FLOAT]
+    inner, size = {each.name: f"{each.name}_at_working_size" for each in maps}, nodes.size_of(intake)
     if maps and like.is_enlarged:  # see result_size
         is_finer = nodes.add("GreaterOrEqual", np.array(like.map_size, float), nodes.add("Mul", nodes.real(size), 1.2))
         keeps_detail = nodes.add("Equal", nodes.add("ReduceMin", nodes.whole(is_finer)), 1)
         size = nodes.add("Where", keeps_detail, like.map_size, size)
-    for node in graph.node:
-        for ends in (node.input, node.output):
-            ends[:] = [inner.get(name, name) for name in ends]
-    for value in graph.value_info:
-        value.name = inner.get(value.name, value.name)
-    for output in graph.output:
-        if output.name in maps:
-            _add_resized(nodes, output, inner[output.name], size)
+    # Labels cannot be interpolated, so the steps that found them are repeated on the resized maps.
+    labelling = deepcopy(_leading_to(inner.keys() - measures, graph.node, measures))
+    _rename({name: f"{name}_resized" for node in labelling for name in node.output if name not in inner}, labelling)
+    for node in labelling:
+        node.name += "_resized"
+    _rename(inner, graph.node, graph.value_info)
+    for output in maps:
+        axes = output.type.tensor_type.shape.dim
+        if output.name in measures:
+            _add_resized(nodes, output.name, [each.dim_value for each in axes], inner[output.name], size)
+        axes[-2].dim_param, axes[-1].dim_param = "map_height", "map_width"
     del graph.input[:]
     graph.input.extend(first.graph.input)
-    needed, kept = {output.name for output in graph.output}, []
-    for node in reversed([*first.graph.node, *graph.node, *nodes]):  # labels at the working size are read no more
-        if not needed.isdisjoint(node.output):
-            needed.update(node.input)
-            kept.append(node)
+    kept = _leading_to((each.name for each in graph.output), [*first.graph.node, *graph.node, *nodes, *labelling])
     del graph.node[:]
-    graph.node.extend(reversed(kept))
+    graph.node.extend(kept)
 
 
-def _add_resized(nodes: _Nodes, output: ValueInfoProto, source: str, size: str) -> None:
-    axes = output.type.tensor_type.shape.dim
-    *lengths, height, width = (each.dim_value for each in axes)
-    axes[-2].dim_param, axes[-1].dim_param = "map_height", "map_width"
-    if output.name == "labels":
-        nodes.add("ArgMax", "probs", axis=1, keepdims=0, name=output.name)
-        return
+def _add_resized(nodes: _Nodes, name: str, shape: Sequence[int], source: str, size: str) -> None:
+    *lengths, height, width = shape
     planes = nodes.add("Reshape", source, [1, -1, height, width])
     planes = nodes.resized(planes, [1, int(np.prod(lengths))], size, mode="linear")
-    nodes.add("Reshape", planes, nodes.add("Concat", lengths, size, axis=0), name=output.name)
+    nodes.add("Reshape", planes, nodes.add("Concat", lengths, size, axis=0), name=name)

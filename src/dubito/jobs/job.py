@@ -10,12 +10,12 @@ from functools import partial
 from itertools import chain, groupby
 from typing import TypeVar
 
-from dubito.core import fused
 from dubito.core.background import overlapped
 from dubito.core.prediction import Prediction
 from dubito.core.processes import Processes
 from dubito.data.video import Frame, VideoReader
 from dubito.data.volumes import Pixels
+from dubito.engines import fused
 from dubito.jobs.failures import Failures
 from dubito.jobs.journal import Entry, Journal
 from dubito.jobs.select_engine import are_many, select_engine

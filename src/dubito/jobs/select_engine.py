@@ -59,9 +59,10 @@ def select_engine(
     images, at_once = predictor.prepare(example), min(torch.get_num_threads(), _MOST_AT_ONCE)
     if images.numel() > _MOST_VALUES or predictor.tiles_for(images):
         return predictor, 1
-    frozen = predictor.variant(engine=(engine := OnnxEngine(once=True)))
+    frozen = predictor.variant(engine=(engine := OnnxEngine()))
     with suppress(DubitoError), workers(1, torch.get_num_threads() // at_once) as thread:
         thread.submit(lambda: frozen.run(images, request(example))).result()  # the engine keeps this thread's cores
+        engine.takes_new_kinds = False
         if engine.is_frozen_for(frozen.padded(images).shape[2:]):
             return frozen, at_once
     return predictor, 1

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from dubito.core.labels import known
-from dubito.core.maps import Maps
 from dubito.core.opencv import cv2
 from dubito.core.prediction import ClassPrediction
 from dubito.core.top_class import top_class
+from dubito.engines.tiled_maps import TiledMaps
 from dubito.report.panels import captioned, greyed, heat, with_key
 from dubito.tasks.views.base import View
 
@@ -81,7 +81,7 @@ class ClassView(View):
         if prediction.map_size == tuple(size):
             return prediction.labels[0].to(dtype)
         labels = prediction.probs.new_empty((1, 1, *size), dtype=dtype)
-        for region, tile in Maps(prediction.probs[None]).resized(size).tiles():
+        for region, tile in TiledMaps(prediction.probs[None]).resized(size).tiles():
             labels[region] = top_class(tile[0])[1]
         return labels[0, 0]
 

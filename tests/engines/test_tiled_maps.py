@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dubito.core import fused
 from dubito.core.maps import Maps, Resize
 from dubito.core.summary import ClassSummary
+from dubito.engines import fused
 
 SIDES = st.tuples(st.integers(2, 12), st.integers(2, 12))
 SIZES = st.tuples(st.integers(1, 70), st.integers(1, 300))

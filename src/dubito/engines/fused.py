@@ -22,7 +22,7 @@ _IS_ON = ContextVar("is_on", default=True)
 
 @contextmanager
 def switched(on: bool) -> Iterator[None]:
-    """For this thread. Nor would a job of a few images win the loading back."""
+    """Allows or forbids the compiled loop in this thread. A job of a few images is faster without loading it."""
     token = _IS_ON.set(on)
     try:
         yield
@@ -33,24 +33,23 @@ def switched(on: bool) -> Iterator[None]:
 def suits(draws: Maps) -> bool:
     values = draws.values
     return (
-        not draws.is_for_any_input
-        and _IS_ON.get()
+        _IS_ON.get()
         and values.is_cpu
         and draws.dtype == torch.float32
         and values.ndim == 5
         and bool(draws.resizes)
         and len(values) >= _LEAST_DRAWS
         and math.prod(draws.shape[2:]) >= _LEAST_VALUES
-        and all(_taps(draws.resizes, axis, values.shape[3 + axis]) for axis in (0, 1))
+        and all(_neighbours_of(draws))
     )
 
 
 def add_fused(draws: Maps, probs: Tensor, entropy: Tensor) -> None:
     """Add the probabilities and entropies of (S, B, C, H, W) logits to (B, C, H, W) and (B, 1, H, W) sums."""
-    from dubito.core.softmax_kernel import MOST_DRAWS, add_softmaxes
+    from dubito.engines.softmax_kernel import MOST_DRAWS, add_softmaxes
 
     _, batch, classes, height, width = draws.shape
-    (rows, down), (columns, across) = (_taps(draws.resizes, axis, draws.values.shape[3 + axis]) for axis in (0, 1))  # type: ignore[misc]
+    (rows, down), (columns, across) = filter(None, _neighbours_of(draws))
     logits, all_probs, all_entropy = draws.values.float().movedim(2, -1).numpy(), probs.numpy(), entropy.numpy()
     block_width = math.ceil(width / math.ceil(width / _BLOCK_WIDTH) / 8) * 8
     block_height = min(max(_BLOCK_VALUES // (classes * block_width), 8), 32)
@@ -70,8 +69,12 @@ def add_fused(draws: Maps, probs: Tensor, entropy: Tensor) -> None:
         list((pool.map if cores > 1 else map)(add_block, corners))
 
 
+def _neighbours_of(draws: Maps) -> list[tuple[np.ndarray, np.ndarray] | None]:
+    return [_neighbours(draws.resizes, axis, length) for axis, length in enumerate(draws.values.shape[3:])]
+
+
 @lru_cache(maxsize=32)
-def _taps(resizes: tuple[Resize, ...], axis: int, length: int) -> tuple[np.ndarray, np.ndarray] | None:
+def _neighbours(resizes: tuple[Resize, ...], axis: int, length: int) -> tuple[np.ndarray, np.ndarray] | None:
     """For each new place, the first of two old ones and their (2, N) weights; None if it reads any more."""
     if length < 2:
         return None
