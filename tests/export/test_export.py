@@ -79,7 +79,13 @@ def test_a_fitted_segmenter_at_a_size_that_needs_padding(path, quick_fits):
     assert exported(predictor, path, nets.images(1, 21, 27)) == [*CLASSES, "risk", "novelty", "image_novelty"]
 
 
-@pytest.mark.parametrize("function", [nets.clean_changed_after_use, nets.filled_by_slices, nets.resized_twice])
+def folded_between_plain_layers(net, x):
+    return net.head(net.drop(net.norm(net.conv(net.stem(x)))))
+
+
+@pytest.mark.parametrize(
+    "function", [nets.clean_changed_after_use, nets.filled_by_slices, nets.resized_twice, folded_between_plain_layers]
+)
 def test_awkward_models(function, path):
     exported(dubito.wrap(nets.Custom(function), "segmentation", samples=2), path, nets.images())
 

@@ -35,9 +35,9 @@ def named_outputs(prediction: Prediction) -> dict[str, Tensor]:
 def recorded(predictor: Predictor, prepare: Callable[[Tensor], Tensor], seed: int, images: Tensor) -> Part:
     """From ``images`` to the ``named_outputs``. ``prepare`` turns them into the model's input."""
     traced = predictor.variant(engine=(engine := ExportEngine()))
-    traced(prepare(images), seed=seed)  # after which the model's own code need not run
-    tracer = engine.tracer = _CallTracer()
     with torch.inference_mode():
+        traced(prepare(images), seed=seed)  # after which the model's own code need not run
+        tracer = engine.tracer = _CallTracer()
         tracer.saw_input(images := images.clone())
         with tracer.watching(predictor.model), Intercepted(tracer.run):
             outputs = list(named_outputs(traced(prepare(images), seed=seed)).values())
