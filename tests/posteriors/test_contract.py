@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from small_tasks import KINDS, fitted, world, wrapped
+from torch.distributions import Bernoulli, Categorical
 from torch.testing import assert_close
 
 import dubito
@@ -34,7 +35,7 @@ def predictor(kind, method, quick_fits):
 
 
 def centre(out):
-    return out.probs if isinstance(out, dubito.ClassPrediction) else out.mean
+    return out.mean if isinstance(out, dubito.RegressionPrediction) else out.probs
 
 
 def assert_same(first, second, tolerance=1e-4):
@@ -42,14 +43,27 @@ def assert_same(first, second, tolerance=1e-4):
         assert_close(read(first), read(second), atol=tolerance, rtol=10 * tolerance)
 
 
-def test_the_uncertainty_adds_up_and_the_fast_path_is_the_plain_loop(predictor, kind):
+def test_the_fast_path_is_the_plain_loop(predictor, kind):
     images = world(kind).val[0][0]
     out = predictor(images)
     assert out.total.isfinite().all() and out.aleatoric.min() >= 0 and out.epistemic.min() >= 0
     assert (out.epistemic.mean() > 1e-6) == predictor.posterior.stochastic
-    assert_close(out.total, out.aleatoric + out.epistemic)
     assert_same(out, predictor.variant(engine=PlainEngine())(images))
     assert "whole model" not in predictor.explain(images)
+
+
+def test_the_uncertainties_are_those_of_the_draws(predictor, kind):
+    if predictor.posterior.basis is not None:
+        pytest.skip("a closed form has no draws; its own tests compare it with sampling")
+    out = predictor(world(kind).val[0][0], draws=True)
+    draws = out.draws.double()
+    if world(kind).task == "regression":
+        expected = {"mean": draws.mean(0), "epistemic": draws.var(0, correction=0)}
+    else:
+        law = Bernoulli if "multilabel" in world(kind).task else lambda probs: Categorical(probs.movedim(2, -1))
+        total, aleatoric = law(draws.mean(0, keepdim=True)).entropy()[0], law(draws).entropy().mean(0)
+        expected = {"probs": draws.mean(0), "total": total, "aleatoric": aleatoric, "epistemic": total - aleatoric}
+    assert_close({name: getattr(out, name).double() for name in expected}, expected, atol=1e-5, rtol=1e-3)
 
 
 def test_a_result_depends_on_the_seed_and_its_own_image_alone(predictor, kind):

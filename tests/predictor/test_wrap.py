@@ -81,7 +81,6 @@ def test_results_depend_on_the_seed_and_not_on_the_batch():
     assert out.epistemic.equal(predictor(images).epistemic)
     assert not out.epistemic.equal(predictor(images, seed=1).epistemic)
     assert_close(out.epistemic[1:2], predictor(images[1:2]).epistemic)
-    assert out.total.equal(out.aleatoric + out.epistemic)
 
 
 def test_threads_may_share_a_model():

@@ -23,7 +23,8 @@ def pooled_draws(pairs: Iterable[tuple[Maps, Tensor]]) -> tuple[Maps, Tensor]:
     reservoir, basis = None, None
     for draws, targets in pairs:
         rows, basis = draws.values.float().movedim((0, 2), (-2, -1)).flatten(0, -3), draws.basis
-        targets = targets.movedim(1, -1).flatten(0, -2) if targets.is_floating_point() else targets.flatten()
+        has_channels = targets.ndim == draws.values.ndim - 1
+        targets = targets.movedim(1, -1).flatten(0, -2) if has_channels else targets.flatten()
         labelled = known(targets).reshape(len(targets), -1).any(1)
         if reservoir is None:
             reservoir = Reservoir(_VALUES_KEPT // rows[0].numel(), generator(0))
