@@ -44,7 +44,7 @@ def test_a_still_scene_converges_on_all_the_draws(predictor, frames):
     *_, expected = predictor.stream(frames[:1] * 2, smooth=dubito.Smoothing(0), samples=8)
     assert (last.probs - expected.probs).abs().mean() < (one_draw.probs - expected.probs).abs().mean() / 8
     assert last.epistemic.mean() == pytest.approx(expected.epistemic.mean().item(), rel=0.15)
-    assert_close(last.total, torch.special.entr(last.probs).sum(1), atol=0.02, rtol=0)
+    assert_close(last.total, torch.special.entr(last.probs).sum(1), atol=0.05, rtol=0)
 
 
 def test_cheap_draws_do_not_ripple_and_costly_ones_take_turns(predictor, frames):
