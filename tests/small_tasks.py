@@ -42,9 +42,10 @@ def pooling(outputs):
 
 def _batches(kind, count):
     images = F.interpolate(torch.randn(count, 3, 2, 2), (12, 16), mode="bilinear")
-    signal = images if kind in ("segmentation", "depth") else 2 * images.mean((2, 3))
+    signal = images if kind in ("segmentation", "depth", "multilabel_segmentation") else 2 * images.mean((2, 3))
     noisy = signal + 0.4 * torch.randn_like(signal)
     targets = noisy[:, :1] if kind == "depth" else noisy[:, :2] if kind == "regression" else noisy.argmax(1)
+    targets = (noisy > 0).long() if "multilabel" in kind else targets
     return list(zip(images.split(16), targets.split(16), strict=True))
 
 
@@ -52,6 +53,8 @@ def _batches(kind, count):
 KINDS = {
     "classification": ("classification", {}, lambda: pooling(3)),
     "segmentation": ("segmentation", {}, lambda: Upsampled(3)),
+    "multilabel_classification": ("multilabel_classification", {}, lambda: pooling(3)),
+    "multilabel_segmentation": ("multilabel_segmentation", {}, lambda: Upsampled(3)),
     "regression": ("regression", {}, lambda: pooling(2)),
     "depth": ("regression", {"outputs": "mean_log_var"}, lambda: Upsampled(2)),
     "noisy logits": ("classification", {"outputs": "logits_log_var"}, lambda: pooling(6)),

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dubito.predictor.loading import load as load
     from dubito.predictor.predictor import Predictor as Predictor
     from dubito.predictor.wrap import wrap as wrap
+    from dubito.tasks.multilabel import MultiLabelPrediction as MultiLabelPrediction
     from dubito.training.train import train as train
     from dubito.video.smoothing import Smoothing as Smoothing
 
@@ -23,6 +24,7 @@ _MODULES = {
     "Batch": "core.batches",
     "ClassPrediction": "core.prediction",
     "DubitoError": "core.errors",
+    "MultiLabelPrediction": "tasks.multilabel",
     "ObjectPrediction": "core.objects",
     "Prediction": "core.prediction",
     "Predictor": "predictor.predictor",

@@ -167,7 +167,7 @@ def test_fitted_it_survives_saving(name, tmp_path):
 @pytest.mark.parametrize("method", POSTERIORS)
 def test_each_method_works_or_is_refused_with_the_reason(method, task):
     model = created("mask r-cnn")
-    if method in ("dropout", "none"):
+    if method in ("dropout", "tta", "none"):
         assert len(dubito.wrap(model, task, method, 2)(IMAGES).boxes)
         return
     with pytest.raises(dubito.DubitoError, match="Latent layer" if method == "latent" else "learns from a likelihood"):

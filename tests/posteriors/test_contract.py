@@ -49,7 +49,7 @@ def test_the_fast_path_is_the_plain_loop(predictor, kind):
     assert out.total.isfinite().all() and out.aleatoric.min() >= 0 and out.epistemic.min() >= 0
     assert (out.epistemic.mean() > 1e-6) == predictor.posterior.stochastic
     assert_same(out, predictor.variant(engine=PlainEngine())(images))
-    assert "whole model" not in predictor.explain(images)
+    assert ("whole model" in predictor.explain(images)) == bool(predictor.posterior.augmentations)
 
 
 def test_the_uncertainties_are_those_of_the_draws(predictor, kind):
@@ -99,7 +99,7 @@ def test_it_is_about_as_good_as_the_model_and_survives_saving(predictor, kind, t
 
 def test_one_that_learns_says_so_before_fit(kind, method):
     unfitted = wrapped(kind, method)
-    assert unfitted.is_ready == (method in ("dropout", "none"))
+    assert unfitted.is_ready == (method in ("dropout", "tta", "none"))
     if not unfitted.is_ready:
         assert "needs fit" in unfitted.explain()
         with pytest.raises(dubito.DubitoError, match=f"'{method}' has to learn from data first; call fit"):

@@ -81,6 +81,11 @@ class ClassCalibration(Calibration):
             sets.add(prediction.set_scores(targets), targets.clamp(max=0), batch.clips)
             masks.add(nonconformity(true_probs), targets, batch.clips)
             samples.add(prediction, evidence, prediction.labels != targets, targets != IGNORE)
+        return self.with_learned(sets, masks, samples, coverage)
+
+    def with_learned(
+        self, sets: Misses, masks: Misses | None, samples: RiskSamples, coverage: float
+    ) -> tuple[Self, int]:
         limit, mask_limits = sets.limits(coverage)[0], masks.limits(coverage) if masks else ()
         learned = replace(self, set_limit=limit, mask_limits=mask_limits, risk=samples.fit())
         return replace(learned, coverage=None if limit is None else coverage), sets.units()[0]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from dubito.core.errors import DubitoError
 from dubito.core.maps import resized
 
 _GRID = 32  # the coarsest stride of most networks
@@ -31,6 +32,8 @@ class Augmentation:
         return tuple(max(round(side * self.scale / step), 1) * step for side, step in zip(size, steps, strict=True))
 
     def __call__(self, images: Tensor) -> Tensor:
+        if images.ndim not in (4, 5):
+            raise DubitoError(f"An input of shape {tuple(images.shape)} is no image to mirror or resize; use dropout.")
         view = resized(images.float(), self.size_for(images.shape[2:]))
         view = resized(view, images.shape[2:]) if self.keeps_size else view
         return (view.flip(-1) if self.flip else view).to(images.dtype)

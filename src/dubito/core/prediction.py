@@ -163,15 +163,7 @@ class ClassPrediction(Prediction):
 
     def mask(self, label: int) -> Tensor:
         """(B, *) conformal mask: it holds the calibrated share of that class's images, or on average of its pixels."""
-        limit = self.mask_limits[label] if self.mask_limits else None
-        if limit is None and self.set_limit is not None:
-            raise DubitoError(
-                f"Class {label} was in too few of the images or clips that calibrate saw for a conformal mask; "
-                "calibrate on data with more of that class."
-                if self.mask_limits
-                else "This calibration has no limit for each class; calibrate again."
-            )
-        return nonconformity(self.probs[:, label]) <= calibrated(limit)
+        return nonconformity(self.probs[:, label]) <= mask_limit(self.mask_limits, self.set_limit, label)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,6 +206,18 @@ def resize_maps(maps: Tensor, size: Sequence[int]) -> Tensor:
     for plane, target in zip(planes[0].numpy(), result.view(-1, *size).numpy(), strict=True):
         cv2.resize(plane, (size[1], size[0]), target)
     return result
+
+
+def mask_limit(limits: Sequence[float | None], set_limit: float | None, label: int) -> float:
+    limit = limits[label] if limits else None
+    if limit is None and set_limit is not None:
+        raise DubitoError(
+            f"Class {label} was in too few of the images or clips that calibrate saw for a conformal mask; "
+            "calibrate on data with more of that class."
+            if limits
+            else "This calibration has no limit for each class; calibrate again."
+        )
+    return calibrated(limit)
 
 
 def calibrated(limit: float | None) -> float:

@@ -14,6 +14,7 @@ from dubito.posteriors.latent import LatentDraws
 from dubito.posteriors.point import PointEstimate
 from dubito.posteriors.sgld import Langevin
 from dubito.posteriors.swag import SWAG
+from dubito.posteriors.tta import Augmented
 
 POSTERIORS: dict[str, type[Posterior]] = {
     each.name: each
@@ -27,6 +28,7 @@ POSTERIORS: dict[str, type[Posterior]] = {
         BayesByBackprop,
         Laplace,
         Distilled,
+        Augmented,
         Hamiltonian,
         LatentDraws,
         Auto,

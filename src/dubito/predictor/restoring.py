@@ -29,7 +29,7 @@ from dubito.predictor.renaming import LostName, Renaming
 from dubito.predictor.saving import MODEL, settings_of
 from dubito.predictor.wrap import eager_copy, moved, plain_module, wrap
 from dubito.signals import UNFITTED
-from dubito.tasks import TASKS
+from dubito.tasks import TASKS, task_name
 from dubito.tasks.outputs import FIRST_THAT_FITS
 
 _AFRESH = "or open it without what was fitted, with --unfitted (fitted=False in Python), and fit again"
@@ -196,8 +196,8 @@ def _wrap_options(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[s
     if settings.get("tile"):
         options |= {"tile": settings["tile"], "size": settings["preprocess"]["size"]}
     for part in ("task", "method"):
-        if overrides.get(part, settings[part]["name"]) == settings[part]["name"]:
-            options |= {part: settings[part]["name"], **settings[part]["options"]}
+        if overrides.get(part, name := settings[part]["name"]) in (name, task_name(name, False)):
+            options |= {part: name, **settings[part]["options"]}
         elif part == "method":
             del options["samples"]
     preprocess = Preprocess(**settings["preprocess"])

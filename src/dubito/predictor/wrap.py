@@ -12,11 +12,12 @@ from dubito.adapters.base import Hints
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.modules import copied, input_channels, with_replaced
 from dubito.core.names import unwrapped
+from dubito.core.protocols import Task
 from dubito.data.preprocess import Preprocess
 from dubito.nn.model_list import ModelList
 from dubito.posteriors import POSTERIORS
 from dubito.predictor.predictor import Predictor
-from dubito.tasks import TASKS
+from dubito.tasks import TASKS, task_name
 
 Part = TypeVar("Part")
 _NUMBERINGS = {"usual": None, "natural": "natural", "reduced": "reduced"}
@@ -28,6 +29,7 @@ def wrap(
     method: str | None = None,
     samples: int | None = None,
     *,
+    multilabel: bool | None = None,
     size: Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
@@ -48,9 +50,11 @@ def wrap(
         task: ``"classification"``, ``"segmentation"``, ``"regression"``, ``"detection"`` or ``"instances"``; by
             default what the model's library says that it is for.
         method: ``"dropout"``, ``"concrete"``, ``"ensemble"``, ``"bootstrap"``, ``"sgld"``, ``"bbb"``, ``"laplace"``,
-            ``"distill"``, ``"hmc"``, ``"latent"``, ``"auto"`` or ``"none"``. By default dropout,
+            ``"swag"``, ``"distill"``, ``"tta"``, ``"hmc"``, ``"latent"``, ``"auto"`` or ``"none"``. By default dropout,
             and for a list of models their ensemble.
         samples: The number of draws; by default 30, or all the members of an ensemble.
+        multilabel: Read each class with a sigmoid of its own, so that an image or a pixel may have several. By default
+            only for a model whose config says so.
         size: The working (H, W) for ``predict``. Like ``mean``, ``std`` and ``class_names``, it comes
             from the model's own config where it has one.
         pixel_range: The stored values of black and white in files and arrays of over 8 bits, such as (0, 4095).
@@ -78,17 +82,14 @@ def wrap(
     method = method or ("ensemble" if is_list else hints.method)
     if is_list and method not in ("ensemble", "none"):
         raise DubitoError(f"A list of models is an ensemble; use method='ensemble', or give {method!r} one model.")
-    task_type, method_type = _named("task", task or hints.task, TASKS), _named("method", method, POSTERIORS)
+    task_type, method_type = _task_type(task, multilabel, hints), _named("method", method, POSTERIORS)
     known = {*_option_names(task_type), *_option_names(method_type)}
     if unknown := options.keys() - known:
         raise DubitoError(
             f"{', '.join(sorted(unknown))} is no option of task {task_type.name!r} or method {method!r}; "
             f"they take {', '.join(sorted(known))}."
         )
-    hinted = TASKS.get(hints.task or "")
-    if not (
-        hinted and (hinted.label_kind == task_type.label_kind or (hinted.finds_objects and task_type.finds_objects))
-    ):
+    if not (hints.task in TASKS and _reads_alike(TASKS[hints.task], task_type)):
         hints = Hints(preprocess=hints.preprocess and dataclasses.replace(hints.preprocess, crop=None))
     options = _given(outputs=hints.outputs, ignore_index=hints.ignore_index) | dict(hints.options) | options
     if method == "dropout" and options.get("where", "auto") == "auto" and "within" not in options:
@@ -157,6 +158,23 @@ def plain_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
         raise DubitoError(f"wrap takes a torch.nn.Module, not a {type(model).__name__}; for a name, use dubito.load.")
     # Draws are planned on the eager module, not on what torch.compile or DataParallel puts around it.
     return unwrapped(model)
+
+
+def _task_type(name: str | None, multilabel: bool | None, hints: Hints) -> type[Task]:
+    named = _named("task", name or hints.task, TASKS)
+    with_sigmoids = task_name(named.name, True)
+    if multilabel is None:
+        is_hinted = hints.task == with_sigmoids or hints.options.get("multilabel")
+        return TASKS.get(with_sigmoids, named) if is_hinted else named
+    if multilabel and with_sigmoids not in TASKS:
+        raise DubitoError(f"multilabel is for classification and segmentation, not for {named.name}; leave it out.")
+    return TASKS[task_name(named.name, multilabel)]
+
+
+def _reads_alike(first: type[Task], second: type[Task]) -> bool:
+    """Whether what a library says of a model for one task also holds for the other."""
+    is_same_kind = task_name(first.label_kind, False) == task_name(second.label_kind, False)
+    return is_same_kind or (first.finds_objects and second.finds_objects)
 
 
 def _usual_preprocess(model: nn.Module) -> Preprocess:

@@ -80,19 +80,22 @@ class ClassTask(Task):
             return _without_logit_noise(selected)
         return _two_sided(selected)
 
-    def _from_probs(self, selected: Maps) -> Maps:
-        binary = selected.channels == 1
+    def checked_probs(self, selected: Maps) -> Tensor:
         probs = selected.whole()
-        probs = torch.cat([1 - probs, probs], 2) if binary else probs
         if probs.min() < -_OVERSHOOT or probs.max() > 1 + _OVERSHOOT:
             raise DubitoError(
                 "The model's outputs are not probabilities, since some lie outside 0..1; leave outputs out for a model "
                 "that gives logits, and take away any scaling after a closing sigmoid or softmax."
             )
+        return probs
+
+    def _from_probs(self, selected: Maps) -> Maps:
+        probs = self.checked_probs(selected)
+        probs = torch.cat([1 - probs, probs], 2) if selected.channels == 1 else probs
         if (probs.sum(2) - 1).abs().max() > _SUM_SLACK:
             raise DubitoError(
-                f"The model's {selected.channels} outputs are not probabilities that sum to 1. A sigmoid for each of "
-                "several labels cannot be read yet; wrap a model that returns one of those channels."
+                f"The model's {selected.channels} outputs are not probabilities that sum to 1; for a sigmoid on each "
+                "of several labels, give multilabel=True, or --multilabel."
             )
         return Maps(probs.clamp(min=_TINY).log())
 
