@@ -11,6 +11,8 @@ if "DUBITO_DEVICE" not in os.environ:
     os.environ.setdefault("DUBITO_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+os.environ.setdefault("DUBITO_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "dubito"))
+
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

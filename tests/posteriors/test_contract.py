@@ -1,6 +1,7 @@
 """What every registered method does on every registered task. For objects, see ``tests/objects/test_detectors.py``."""
 
 import copy
+import os
 from functools import cache
 
 import numpy as np
@@ -111,6 +112,20 @@ def test_bfloat16_is_close(predictor, kind):
     low, exact = predictor.variant(precision="bfloat16")(images), predictor(images)
     assert low.total.dtype == torch.float32
     assert (centre(low) - centre(exact)).abs().mean() < 0.02
+
+
+def test_the_exported_graph_gives_the_same(predictor, kind, method, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    # A conversion takes seconds, so by default each method meets one kind of output, and each kind two methods.
+    if (METHODS.index(method) - list(KINDS).index(kind)) % len(KINDS) and not os.environ.get("DUBITO_ALL_CASES"):
+        pytest.skip("DUBITO_ALL_CASES is not set")
+    images = world(kind).val[0][0][:2]
+    predictor.calibrate(world(kind).val)
+    names = dubito.export(predictor, tmp_path / "model.onnx", size=images.shape[2:], batch_size=2)
+    found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(names, {"images": images.numpy()})
+    out = predictor(images)
+    assert {"total", "epistemic", "novelty", "mean" if world(kind).task == "regression" else "risk"} <= set(names)
+    assert_close(list(map(torch.from_numpy, found)), [getattr(out, name) for name in names], atol=1e-3, rtol=1e-2)
 
 
 def test_a_still_video_gives_the_result_of_its_image(predictor):

@@ -5,7 +5,7 @@ Shapes use one alphabet throughout: S draws, B batch, C classes or outputs, * an
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from torch import Tensor, nn
@@ -185,7 +185,7 @@ class Task:
             return decoded
         maps = cropped(decoded.whole(), kept := unpadded_size(decoded.shape[3:], padded, view))
         target = [round(own * new / old) for own, new, old in zip(kept, size, view, strict=True)]
-        return Maps(maps.flip(-1) if flip else maps).resized(target)
+        return replace(decoded, values=maps.flip(-1) if flip else maps, resizes=()).resized(target)
 
     def check(self, prediction: Any, class_names: Sequence[str] | None) -> None:
         """Refuse a result that cannot be what the user meant."""

@@ -72,8 +72,7 @@ class Pipeline(PredictorState):
 
     def run(self, images: Tensor, request: Request) -> Prediction:
         check_input(images)
-        if not torch.compiler.is_compiling():
-            self.check_model()
+        self.check_model()
         with naming_lack_of_memory(images.shape):
             if tiles := self.tiles_for(images):
                 return stitched(images.shape[2:], tiles, lambda t, own: self._run(within(t, images), own), request)

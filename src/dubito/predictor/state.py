@@ -161,8 +161,7 @@ class PredictorState:
 
     def on_device(self, images: Tensor) -> Tensor:
         """As a plain tensor: a subclass, such as MONAI's, would carry its own rules into every later step."""
-        is_plain = type(images) is Tensor or torch.compiler.is_compiling()
-        return (images if is_plain else images.as_subclass(Tensor)).detach().to(self.device)
+        return (images if type(images) is Tensor else images.as_subclass(Tensor)).detach().to(self.device)
 
     def tiles_for(self, images: Tensor) -> list[Tile]:
         """Empty where one pass will do."""
