@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 
+from dubito.checkpoints.journal import Journal
 from dubito.cli import app
 from dubito.core.processes import joined_processes
 from dubito.jobs import evaluate, job
@@ -26,7 +27,7 @@ if __name__ == "__main__":
         setattr(module, name, value)
     calls = itertools.count(1)
     job.Job.record = dying(job.Job.record, calls)
-    evaluate.write_state = dying(evaluate.write_state, calls)
+    Journal.save = dying(Journal.save, calls)
     with joined_processes():
         for command in sys.argv[1:]:
             app(command.split(), standalone_mode=False)

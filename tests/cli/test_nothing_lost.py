@@ -173,7 +173,7 @@ def test_progress_is_used_only_while_it_holds(run, tiny, data, monkeypatch, comm
         stop_at(patch, *work, 3)
         run(f"{command} {tiny}", status=130)
     if change == "damage":
-        (path,) = Path().glob(".r.*/*/*")
+        path = max(Path().glob(".r.*/*/*"), key=lambda each: each.stat().st_size)
         content = path.read_bytes()
         path.write_bytes(content[: len(content) // 3] + bytes(len(content) // 3) + content[len(content) * 2 // 3 :])
     elif change == "weights":

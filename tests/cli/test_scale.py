@@ -15,15 +15,14 @@ from cli import driver
 from PIL import Image
 
 import dubito
+from dubito.checkpoints.journal import Entry, Journal
 from dubito.data.video import VideoReader, VideoWriter
 from dubito.evaluation.comparison import Comparison
-from dubito.evaluation.state import read_state
-from dubito.jobs.journal import Entry, Journal
+from dubito.evaluation.state import packed, unpacked
 from dubito.jobs.predict import PredictJob
 from dubito.jobs.rank import RankJob
 from dubito.jobs.results import ResultsFolder
 from dubito.jobs.summary import write_summary
-from dubito.tasks import TASKS
 
 TESTS = Path(__file__).parent.parent
 COMMANDS = {
@@ -196,30 +195,42 @@ def test_a_saved_state_runs_no_code(tmp_path):
         def __reduce__(self):
             return Path.touch, (tmp_path / "sprung",)
 
-    torch.save(Trap(), tmp_path / "0.pt")
     with pytest.raises(Exception, match="Unsupported global"):
-        read_state(tmp_path / "0.pt", TASKS["regression"]().judge())
+        unpacked(packed(Trap()))
     assert not (tmp_path / "sprung").exists()
 
 
 def test_a_line_that_a_kill_cut_off_is_as_if_never_written(tmp_path):
-    journal = Journal(tmp_path / "journal")
+    journal = Journal(tmp_path)
     journal.add(Entry("a", "a.png", False, [], finished=True))
     journal.add(Entry("b", "b.png", False, [], finished=True), rank=1)
     with journal.path.open("a") as file:
         file.write('{"name": "c", "sour')
     journal.read(), journal.rewrite()
     assert [json.loads(line)["name"] for line in journal.path.read_text().splitlines()] == ["a", "b"]
-    assert [path.name for path in tmp_path.iterdir()] == ["journal"]
+    assert list(tmp_path.iterdir()) == [journal.path]
 
 
 def test_a_line_that_is_damaged_but_still_json_is_dropped(tmp_path):
-    journal = Journal(tmp_path / "journal")
+    journal = Journal(tmp_path)
     for name, total in (("a", 0.25), ("b", 0.5)):
         journal.add(Entry(name, f"{name}.png", False, [], rows=[{"total": total}]))
     journal.path.write_bytes(journal.path.read_bytes().replace(b"0.25", b"9.25"))
     journal.read()
     assert journal.names() == ["b"] and journal.is_damaged
+
+
+def test_each_process_has_a_snapshot_whose_values_are_checked_too(tmp_path):
+    journal = Journal(tmp_path)
+    for rank in (0, 2):
+        journal.save({"loss": 0.25}, {"weights": torch.full([2], rank)}, rank)
+    manifest = tmp_path / "dubito.json"
+    manifest.write_text(manifest.read_text().replace("0.25", "9.25"))
+    with pytest.raises(ValueError, match="checksum"):
+        journal.load()
+    journal.drop_snapshot()
+    values, tensors = journal.load(*journal.saved_ranks())
+    assert values == {"loss": 0.25} and tensors["weights"].tolist() == [2, 2]
 
 
 def test_the_report_shows_the_worst_of_many_and_stays_small(run, tiny, photo):

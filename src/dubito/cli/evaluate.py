@@ -41,33 +41,29 @@ def evaluate(
         raise DubitoError("--json and --report must be two different files, such as metrics.json and report.html.")
     if fps is not None and not 0 < fps < math.inf:
         raise DubitoError(f"--fps is {fps}; give the number of frames a second.")
+    from dubito.checkpoints.journal import journals_towards
     from dubito.core.processes import joined_processes
-    from dubito.jobs.evaluate import EvaluateJob
-    from dubito.jobs.progress import progress_towards
+    from dubito.data.loader import SplitLoader
+    from dubito.evaluation.comparison import Comparison
+    from dubito.jobs.evaluate import add_split
     from dubito.video.smoothing import smoothing_named
 
     smoothing_named(smooth)
     outputs = [json_file, report] if json_file else [report]
     with joined_processes() as processes, ExitStack() as stack:
-        *_, progress = [stack.enter_context(progress_towards(each, processes)) for each in outputs]
+        *_, journals = [stack.enter_context(journals_towards(each, processes)) for each in outputs]
         predictor = options.load(model)
         refuse_replacing(outputs, options.files_of(model))
         predictor.task.judge().check_installed()
         examples = open_for(predictor, data, split, depth_scale)
         refuse_replacing_data(outputs, data, examples)
+        first = next(iter(SplitLoader(examples.subset([0]), predictor.prepare)))
+        comparison = Comparison(
+            predictor, first, seed, smooth, fps, {"depth_scale": depth_scale}, examples.class_mapping
+        )
         with progress_bar("Evaluating") as advance:
-            comparison = EvaluateJob(
-                predictor=predictor,
-                split=examples,
-                origin={"depth_scale": depth_scale},
-                progress=progress,
-                processes=processes,
-                seed=seed,
-                smooth=smooth,
-                fps=fps,
-                on_progress=advance,
-            ).run()
-        if comparison is None:
+            add_split(comparison, examples, journals, advance)
+        if not processes.is_first:
             return
         metrics = _as_json(comparison.result())
         for path in outputs:
@@ -77,7 +73,7 @@ def evaluate(
                 partial.write_text(json.dumps(metrics, indent=1) + "\n")
         description = f"{model} on {data} {split or ''}: {predictor.describe()}"
         comparison.write(report, description)
-        progress.forget()
+        journals.forget()
     print(*metrics["verdict"], sep="\n  ")
     print(f"Open {report}")
 

@@ -11,7 +11,7 @@ from dubito.core.errors import DubitoError
 from dubito.core.files import check_writable
 
 if TYPE_CHECKING:
-    from dubito.jobs.journal import Entry
+    from dubito.checkpoints.journal import Entry
     from dubito.jobs.predict import PredictJob
 
 

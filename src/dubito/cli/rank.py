@@ -51,24 +51,23 @@ def rank(
     labelled = labelled or []
     _check_places(out, frames)
     _check_labelled(labelled)
+    from dubito.checkpoints.journal import journals_towards
     from dubito.core.processes import joined_processes
     from dubito.jobs.failures import Failures
-    from dubito.jobs.journal import Journal
-    from dubito.jobs.progress import progress_towards
-    from dubito.jobs.rank import RankJob, scores_journal, write_frames
+    from dubito.jobs.rank import RankJob, write_frames
     from dubito.jobs.results import users_inputs
+    from dubito.predictor.saving import fingerprint_of
 
     candidates, done = users_inputs(inputs, exclude=frames), users_inputs(labelled) if labelled else []
-    with joined_processes() as processes, progress_towards(out, processes) as progress, ExitStack() as stack:
+    with joined_processes() as processes, journals_towards(out, processes) as journals, ExitStack() as stack:
         if frames:
             stack.enter_context(processes.locking(frames))
         predictor, failures = options.load(model), Failures(complain)
         refuse_replacing([out], chain((each.path for each in candidates + done), options.files_of(model)))
-        journal = processes.from_first(lambda: scores_journal(progress, predictor, seed, by, every))
         with progress_bar("Scoring") as advance:
             chosen = RankJob(
                 predictor=predictor,
-                journal=Journal(journal),
+                journal=journals.open(lambda: [fingerprint_of(predictor), seed, by, every]),
                 failures=failures,
                 processes=processes,
                 seed=seed,
@@ -85,7 +84,7 @@ def rank(
                 write_frames(
                     chosen, frames, predictor.preprocess.pixel_range, overwrite, set(map(identity, chain(*given)))
                 )
-            progress.forget()
+            journals.forget()
     if failures.messages:
         raise typer.Exit(1)
 

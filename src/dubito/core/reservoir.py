@@ -1,58 +1,75 @@
 """An even sample of a stream of rows, in fixed memory."""
 
+import math
+from itertools import chain
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 
-class KeyedSample:
-    """Keeps the ``capacity`` rows with the lowest keys, in their order."""
+class Reservoir:
+    """Keeps the rows with the lowest keys, as many as fit in ``capacity`` and at least one.
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._parts: list[tuple[Tensor, ...]] = []
-        self._held, self._cut = 0, 1.0
+    What it keeps depends on the keys alone: not on their order, nor on how they were shared among merged reservoirs.
 
-    def add_keyed(self, keys: Tensor, *columns: Tensor) -> None:
-        """Each of ``columns`` has one entry for each of ``keys``, which run from 0 to 1."""
-        kept = keys <= self._cut
-        self._parts.append(tuple(column.cpu()[kept] for column in (keys, *columns)))
-        self._held += int(kept.sum())
-        if self._held > 1.5 * self._capacity:
-            self._shrink()
+    Args:
+        rng: Draws the keys of rows that come without any, so that each row is as likely to be kept as any other.
+        slack: The share by which it may pass its capacity between two sortings.
+    """
 
-    def merge(self, other: "KeyedSample") -> None:
-        for part in other._parts:
-            self.add_keyed(*part)
+    def __init__(self, capacity: int, rng: np.random.Generator | None = None, slack: float = 0.5) -> None:
+        self._capacity, self._rng, self._slack = capacity, rng, slack
+        self._parts: list[list[Any]] = []  # each is keys, sizes and then the columns
+        self._held = 0
+        self.cut = math.inf  # no row with this key or a higher one will be kept
 
-    def keys(self) -> Tensor:
-        self._shrink()
-        return self._parts[0][0]
+    def add(self, *columns: Tensor | list[Any], keys: ArrayLike | None = None, sizes: ArrayLike = 1) -> None:
+        """Each column has an entry for each row. A row takes up its size of the capacity."""
+        keys = np.asarray(self._rng.random(len(columns[0])) if self._rng and keys is None else keys, float)
+        part = _rows([keys, np.broadcast_to(np.asarray(sizes, float), keys.shape), *columns], keys < self.cut)
+        if len(part[0]) or not self._parts:
+            self._parts.append(part)
+        self._held += int(part[1].sum())
+        if self._held > (1 + self._slack) * self._capacity:
+            self._shrunk()
 
-    def columns(self) -> tuple[Tensor, ...]:
-        self._shrink()
-        return self._parts[0][1:]
+    def merge(self, other: "Reservoir") -> None:
+        self._parts += other._parts
+        self._held, self.cut = self._held + other._held, min(self.cut, other.cut)
+
+    def columns(self, by_key: bool = False) -> list[Any]:
+        """In the order in which the rows came, or else ``by_key``. Something must have been added."""
+        keys, _, *columns = self._shrunk()
+        return _rows(columns, keys.argsort(kind="stable")) if by_key else columns
 
     def __len__(self) -> int:
-        return min(self._held, self._capacity)
+        return len(self._shrunk()[0]) if self._parts else 0
 
-    def _shrink(self) -> None:
-        keys, *columns = (torch.cat(parts) for parts in zip(*self._parts, strict=True))
-        if len(keys) > self._capacity:
-            self._cut = float(keys.kthvalue(self._capacity).values)
-        kept = keys <= self._cut
-        self._parts, self._held = [tuple(column[kept] for column in (keys, *columns))], int(kept.sum())
+    def _shrunk(self) -> list[Any]:
+        keys, sizes, *_ = joined = [_joined(each) for each in zip(*self._parts, strict=True)]
+        if sizes.sum() > self._capacity:
+            order = keys.argsort()
+            too_many = keys[order[np.searchsorted(sizes[order].cumsum(), self._capacity, side="right")]]
+            self.cut = min(self.cut, max(float(too_many), math.nextafter(keys.min(), math.inf)))
+        kept = _rows(joined, keys < self.cut)
+        self._parts, self._held = [kept], int(kept[1].sum())
+        return kept
 
 
-class Reservoir(KeyedSample):
-    """Each row is as likely to be kept as any other."""
+def _rows(columns: list[Any], picked: np.ndarray) -> list[Any]:
+    """``picked`` holds truth values or indices. Tensors move to the CPU."""
+    indices = np.flatnonzero(picked) if picked.dtype == bool else picked
+    on_cpu = (each.cpu() if isinstance(each, Tensor) else each for each in columns)
+    return [[each[index] for index in indices] if isinstance(each, list) else each[indices] for each in on_cpu]
 
-    def __init__(self, capacity: int, rng: np.random.Generator) -> None:
-        super().__init__(capacity)
-        self._rng = rng
 
-    def add(self, *columns: Tensor) -> None:
-        self.add_keyed(torch.from_numpy(self._rng.random(len(columns[0]))), *columns)
+def _joined(parts: tuple[Any, ...]) -> Any:
+    if isinstance(parts[0], list):
+        return list(chain(*parts))
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
 
 
 def pick_pixels(valid: Tensor, most: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:

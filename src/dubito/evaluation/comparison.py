@@ -63,9 +63,17 @@ class Comparison:
             "plain": plain,
             "plain_calibrated": {**baseline.figures, **baseline.fitted, "fitted_on": "the judged images"},
             "verdict": self._verdict(),
-            "settings": self._settings(),
+            "settings": self.settings(),
             "class_mapping": [list(pair) for pair in self._class_mapping],
         }
+
+    def settings(self) -> dict[str, object]:
+        saved = settings_of(self.predictor)
+        settings = {part: saved[part]["name"] for part in ("task", "method")}
+        settings |= self._judge.settings(saved["task"]["options"], self.predictor.model) | saved["method"]["options"]
+        settings |= {"samples": self.predictor.samples, "seed": self.seed}
+        settings |= {name: saved.get(name) for name in ("precision", "tile", "label_numbering")}
+        return {name: each for name, each in (settings | saved["preprocess"] | self._given).items() if each is not None}
 
     def write(self, path: Path, description: str) -> None:
         write_page(
@@ -82,7 +90,8 @@ class Comparison:
     def figures(self) -> list[Chart]:
         charts = self._judge.charts(self.state.ours.metrics, self.state.plain.metrics, self._view)
         counts = sorted({min(2**power, self.predictor.samples) for power in range(7)})
-        labelled = [batch for _, batch in sorted(self.state.sample) if known(batch.labels()).any()]
+        sample = self.state.sample.columns(by_key=True)[0] if self.state.sample else []
+        labelled = [batch for batch in sample if known(batch.labels()).any()]
         if len(counts) > 1 and labelled:
             results = {count: self._measured(self.predictor.variant(samples=count), labelled) for count in counts}
             plain = self._measured(self._plain, labelled)
@@ -107,7 +116,8 @@ class Comparison:
             state.worst.offer(scores.error[index] * (1 - ties[index]), name, draw)
             state.confidently_wrong.offer(scores.confident_error[index] * (1 + ties[index]), name, draw)
         if self._judge.against_draws:
-            state.offer_sample(generator(step.number).random(), replace(batch, targets=step.targets).copy())
+            copy, key = replace(batch, targets=step.targets).copy(), generator(step.number).random()
+            state.sample.add([copy], keys=[key], sizes=batch.images.numel())
 
     def _picture(self, step: Step, index: int) -> np.ndarray | None:
         if step.batch.images.ndim != 4 or len(step.prediction.map_size) not in (0, 2):
@@ -127,14 +137,6 @@ class Comparison:
         conditions = Conditions(calibration.coverage if calibration else None, trained > 0.5, calibrated > 0.25)
         findings = self._judge.findings(ours, plain, self._baseline)
         return verdict(findings, ours, self._baseline, conditions, self._judge.wording)
-
-    def _settings(self) -> dict[str, object]:
-        saved = settings_of(self.predictor)
-        settings = {part: saved[part]["name"] for part in ("task", "method")}
-        settings |= self._judge.settings(saved["task"]["options"], self.predictor.model) | saved["method"]["options"]
-        settings |= {"samples": self.predictor.samples, "seed": self.seed}
-        settings |= {name: saved.get(name) for name in ("precision", "tile", "label_numbering")}
-        return {name: each for name, each in (settings | saved["preprocess"] | self._given).items() if each is not None}
 
     @cached_property
     def _baseline(self) -> Baseline:

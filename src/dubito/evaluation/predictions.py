@@ -43,7 +43,7 @@ def iter_predictions(
             if len(step.prediction.map_size) == 2:
                 picture = motion_frame(predictor.preprocess.picture(frame.images[0]))
                 if clip == last_clip and follows(time - last_time) and picture.shape == last_picture.shape:
-                    motion = Motion(last_picture, picture, flow)
+                    motion = stream.motion or Motion(last_picture, picture, flow)
                 last_picture = picture
             yield replace(step, number=number, motion=None if motion is None or motion.is_cut() else motion)
             last_clip, last_time, number = clip, time, number + 1

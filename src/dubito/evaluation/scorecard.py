@@ -1,13 +1,13 @@
 """One predictor's metrics over a data set."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from dubito.core.errors import DubitoError
 from dubito.metrics import kendall_tau, ranking_iou
-from dubito.metrics.tally import Floats
+from dubito.metrics.tally import Floats, Mergeable
 from dubito.tasks.judges.base import ImageScores, Step
 from dubito.tasks.targets import LabelCheck
 from dubito.video.flicker import Flicker
@@ -16,8 +16,10 @@ _RANKING_PERCENTS = (10, 30, 50, 70)
 
 
 @dataclass
-class Scorecard:
+class Scorecard(Mergeable):
     """The task's own ``metrics``, and the figures that every task has."""
+
+    settings = ("is_plain",)
 
     is_plain: bool = False
     metrics: Any = None
@@ -38,25 +40,17 @@ class Scorecard:
             self._unfamiliar += prediction.unfamiliar.tolist()
         return scores
 
-    def merge(self, other: Self) -> None:
-        """It may use ``other`` up."""
-        if self.metrics and other.metrics:
-            self.metrics.merge(other.metrics)
-        self.metrics = self.metrics or other.metrics
-        self._images += other._images
-        self._unfamiliar += other._unfamiliar
-        self._flicker.merge(other._flicker)
-        self._check.merge(other._check)
-
     def result(self) -> dict[str, float]:
         self._check.finish()
-        errors, _, doubts, coverage = np.concatenate(self._images, 1)
+        errors, _, uncertainties, coverage = np.concatenate(self._images, 1)
         if np.isnan(errors).all():
             raise DubitoError("Every target is ignored or missing; check ignore_index, or give labelled data.")
         result = self.metrics.result()
-        if not np.isnan(doubts).all():
-            result["kendall_tau"] = kendall_tau(errors, doubts)
-            result |= {f"ranking_iou_{share}": ranking_iou(errors, doubts, share / 100) for share in _RANKING_PERCENTS}
+        if not np.isnan(uncertainties).all():
+            result["kendall_tau"] = kendall_tau(errors, uncertainties)
+            result |= {
+                f"ranking_iou_{share}": ranking_iou(errors, uncertainties, share / 100) for share in _RANKING_PERCENTS
+            }
         if self._unfamiliar:
             result["unfamiliar"] = float(np.mean(self._unfamiliar))
         if not np.isnan(coverage).all():

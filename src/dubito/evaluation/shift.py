@@ -93,7 +93,7 @@ def _measure(
         prediction, targets = step.prediction, step.targets
         mask = known(targets)
         errors = judge.errors(prediction, targets)
-        for name, values in {"error": errors, **judge.doubts(prediction)}.items():
+        for name, values in {"error": errors, **judge.uncertainties(prediction)}.items():
             sums[name] += float(near_float64(values[mask]).sum(dtype=torch.float64))
         labelled += int(mask.sum())
         for index in (index for index in range(len(members)) if seen + index in animated):

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from dubito.checkpoints.journal import Entry
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.files import folded, identity, same_file
 from dubito.data.class_matching import ModelClasses, model_labels
 from dubito.data.layouts import coco
-from dubito.jobs.journal import Entry
 
 NO_ANNOTATIONS = "none"
 _LEVELS_ABOVE = 3  # from the folder that was given to the data set's own

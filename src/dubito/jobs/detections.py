@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dubito.checkpoints.journal import Entry, Row
 from dubito.core.files import replacing
 from dubito.jobs.annotations import Annotations
-from dubito.jobs.journal import Entry, Row
 from dubito.report.table import write_csv
 from dubito.tasks.views.objects import DETECTIONS, IDS, PROOFREADING, UNLISTED
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from dubito.checkpoints.journal import Entry, Journal
 from dubito.core.files import folded, is_within, refuse_replacing, same_file
-from dubito.jobs.journal import Entry, Journal
 from dubito.jobs.results import ResultsFolder, picture_name, users_inputs
 
 

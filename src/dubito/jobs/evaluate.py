@@ -2,23 +2,18 @@
 
 import math
 import time
-import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+from dubito.checkpoints.journal import Journal, Journals
 from dubito.core.objects import Objects
-from dubito.core.processes import Processes
 from dubito.data.layouts import Split
 from dubito.data.layouts.split import Record
 from dubito.data.loader import SplitLoader
 from dubito.evaluation.comparison import Comparison
-from dubito.evaluation.state import read_state, write_state
-from dubito.jobs.progress import Progress
-from dubito.predictor.predictor import Predictor
+from dubito.evaluation.state import EvalState, packed, unpacked
 from dubito.predictor.saving import fingerprint_of
 from dubito.predictor.stream import follows
 
@@ -26,86 +21,60 @@ _SECONDS_BETWEEN_SAVES = 3.0
 _VALUES_A_STRETCH = 2_000_000
 
 
-@dataclass(kw_only=True)
-class EvaluateJob:
-    """Each process takes one block of the split, and keeps what it has found in a file of its own.
+def add_split(comparison: Comparison, split: Split, journals: Journals, on_progress: Callable[..., None]) -> None:
+    """Each process takes one block of the split. In the end, the first one's ``comparison`` has them all."""
+    processes, journal = journals.processes, journals.open(lambda: _settings(comparison, split))
+    done = processes.from_first(lambda: {start for each in _saved(journal) for start in each.starts})
+    if processes.rank in journal.saved_ranks():
+        comparison.state = _state_of(journal, processes.rank)
+    stretches, save_at = processes.block_of(list(_stretches(comparison, split))), _next_save(time.monotonic())
+    for stretch in (each for each in stretches if each.start not in done):
 
-    Attributes:
-        origin: JSON values for all that decided how the split was read.
-    """
+        def report(read: float, _: float, before: int = stretch.start - stretches[0].start) -> None:
+            on_progress(before + read, stretches[-1].stop - stretches[0].start)
 
-    predictor: Predictor
-    split: Split
-    origin: dict[str, object]
-    progress: Progress
-    processes: Processes
-    seed: int
-    smooth: str
-    fps: float | None
-    on_progress: Callable[[float, float], None]
-
-    def run(self) -> Comparison | None:
-        """The first process gets the whole comparison."""
-        folder, done = self.processes.from_first(self._begin)
-        self.processes.check_shared(self.progress.folder)
-        own, comparison = folder / f"{self.processes.rank:06d}.pt", self._blank()
-        if own.exists():
-            comparison.state.merge(read_state(own, self.predictor.task.judge()))
-        stretches = self.processes.block_of(list(self._stretches()))
-        save_at = _next_save(time.monotonic())
-        for stretch in (each for each in stretches if each.start not in done):
-
-            def report(read: float, _: float, before: int = stretch.start - stretches[0].start) -> None:
-                self.on_progress(before + read, stretches[-1].stop - stretches[0].start)
-
-            loader = SplitLoader(self.split.subset(stretch), self.predictor.prepare, report)
-            comparison.add_all(loader, stretch.start)
-            comparison.state.starts.append(stretch.start)
-            if (now := time.monotonic()) > save_at:
-                write_state(own, comparison.state)
-                save_at = _next_save(now)
-        if not self.processes.is_first:
-            write_state(own, comparison.state)
-        self.processes.gathered(None)
-        if not self.processes.is_first:
-            return None
-        for path in sorted(set(folder.glob("*.pt")) - {own}):
-            comparison.state.merge(read_state(path, self.predictor.task.judge()))
-        return comparison
-
-    def _blank(self) -> Comparison:
-        first = next(iter(SplitLoader(self.split.subset([0]), self.predictor.prepare)))
-        return Comparison(
-            self.predictor, first, self.seed, self.smooth, self.fps, self.origin, self.split.class_mapping
-        )
-
-    def _begin(self) -> tuple[Path, set[int]]:
-        """The folder for this very work, and where the stretches start that an earlier run of it has finished."""
-        work = [fingerprint_of(self.predictor), self.seed, self.smooth, self.fps, self.origin]
-        work += [self.split.class_names, self.split.palette, self.split.class_mapping]
-        for record in self.split.records:
-            # Objects come from files that only their layout knows, so they stand for themselves.
-            target = _digest(self.split.target_of(record)) if callable(record.target) else record.target
-            work.append([_stamp(record.source), _stamp(target), record.clip, record.time])
-        folder = self.progress.folder_for(work)
-        return folder, {start for path in list(folder.glob("*.pt")) for start in _starts_in(path, self.predictor)}
-
-    def _stretches(self) -> Iterator[range]:
-        """Runs of examples that depend on no others, and are the same for any number of processes."""
-        least, start = math.ceil(_VALUES_A_STRETCH / self.predictor.prepare(self.split[0].image).numel()), 0
-        for index, (before, record) in enumerate(pairwise(self.split.records), 1):
-            if index - start >= least and not _continues(before, record, self.fps):
-                yield range(start, start := index)
-        yield range(start, len(self.split))
+        comparison.add_all(SplitLoader(split.subset(stretch), comparison.predictor.prepare, report), stretch.start)
+        comparison.state.starts.append(stretch.start)
+        if (now := time.monotonic()) > save_at:
+            journal.save({}, {"state": packed(comparison.state)}, processes.rank)
+            save_at = _next_save(now)
+    if not processes.is_first:
+        journal.save({}, {"state": packed(comparison.state)}, processes.rank)
+    processes.gathered(None)
+    for rank in journal.saved_ranks():
+        if processes.is_first and rank:
+            comparison.state.merge(_state_of(journal, rank))
 
 
-def _starts_in(path: Path, predictor: Predictor) -> list[int]:
-    """A damaged file is removed, and its work done again."""
-    with suppress(Exception), zipfile.ZipFile(path) as archive:  # damage may show as an error of any kind
-        if archive.testzip() is None:  # torch writes checksums, but does not read them
-            return read_state(path, predictor.task.judge()).starts
-    path.unlink()
-    return []
+def _state_of(journal: Journal, rank: int) -> EvalState:
+    return unpacked(journal.load(rank)[1]["state"])
+
+
+def _saved(journal: Journal) -> Iterator[EvalState]:
+    """A damaged snapshot is dropped, and its work done again."""
+    for rank in journal.saved_ranks():
+        try:
+            yield _state_of(journal, rank)
+        except Exception:  # one that another release wrote may fail in any way
+            journal.drop_snapshot(rank)
+
+
+def _settings(comparison: Comparison, split: Split) -> list[object]:
+    about_data: list[object] = [split.class_names, split.palette, split.class_mapping]
+    for record in split.records:
+        # Objects come from files that only their layout knows, so they stand for themselves.
+        target = _digest(split.target_of(record)) if callable(record.target) else record.target
+        about_data.append([_stamp(record.source), _stamp(target), record.clip, record.time])
+    return [fingerprint_of(comparison.predictor), comparison.settings(), about_data]
+
+
+def _stretches(comparison: Comparison, split: Split) -> Iterator[range]:
+    """Runs of examples that depend on no others, and are the same for any number of processes."""
+    least, start = math.ceil(_VALUES_A_STRETCH / comparison.predictor.prepare(split[0].image).numel()), 0
+    for index, (before, record) in enumerate(pairwise(split.records), 1):
+        if index - start >= least and not _continues(before, record, comparison.fps):
+            yield range(start, start := index)
+    yield range(start, len(split))
 
 
 def _next_save(began: float) -> float:

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain, groupby
 from typing import TypeVar
 
+from dubito.checkpoints.journal import Entry, Journal, Pending
 from dubito.core.background import overlapped
 from dubito.core.prediction import Prediction
 from dubito.core.processes import Processes
@@ -17,7 +18,6 @@ from dubito.data.video import Frame, VideoReader
 from dubito.data.volumes import Pixels
 from dubito.engines import fused
 from dubito.jobs.failures import Failures
-from dubito.jobs.journal import Entry, Journal
 from dubito.jobs.select_engine import are_many, select_engine
 from dubito.predictor.inputs import run_on
 from dubito.predictor.predictor import Predictor
@@ -29,17 +29,9 @@ PART_FRAMES = 600
 """A video is worked on in parts of this length, each of which depends on no other."""
 
 
-@dataclass(frozen=True)
-class Pending:
-    """An input that is still to do, but for the ``done`` parts of a video."""
-
-    entry: Entry
-    done: frozenset[int] = frozenset()
-
-
 @dataclass(kw_only=True)
 class Job:
-    """An input that fails is listed in ``failures``, and the rest go on.
+    """A subclass fills the rows of each input. One that fails is listed in ``failures``, and the rest go on.
 
     Attributes:
         on_progress: Told the inputs done (a video counts by its share of frames) and their total.
@@ -53,7 +45,7 @@ class Job:
     seed: int = 0
     every: int = 1
     on_progress: Callable[[float, float], None] = lambda done, total: None
-    _steady: Predictor = field(init=False)
+    _fastest: Predictor = field(init=False)
     _at_once: int = 1
     _model_lock: AbstractContextManager[object] = field(default_factory=threading.Lock)
 
@@ -82,7 +74,7 @@ class Job:
 
     def predicted(self, pixels: Pixels) -> tuple[Prediction, Request]:
         with self._model_lock, self.failures.in_model():
-            return run_on(self._steady, pixels, request := self.request(pixels)), request
+            return run_on(self._fastest, pixels, request := self.request(pixels)), request
 
     def each_frame(self, work: Callable[[Frame], Result], frames: Iterator[Frame]) -> Iterator[tuple[Frame, Result]]:
         return ((frame, result()) for frame, result in overlapped(work, frames, self._at_once))
@@ -93,8 +85,8 @@ class Job:
     def work_through(self, pending: Sequence[Pending], entries: Sequence[Entry]) -> None:
         """This process's share. Once all are through, the first has the whole journal and every failure."""
         alone = [entry for entry in entries if pending and not self.is_streamed(entry)]
-        self._steady, self._at_once = select_engine(self.predictor, alone, self.request)
-        if self._steady is not self.predictor:
+        self._fastest, self._at_once = select_engine(self.predictor, alone, self.request)
+        if self._fastest is not self.predictor:
             self._model_lock = nullcontext()
         with fused.switched(are_many(alone)):
             self._work(pending, partial(self._report, len(entries) - len(pending), len(entries)))

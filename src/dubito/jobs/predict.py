@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from dubito.checkpoints.journal import Entry, Pending, Row
 from dubito.core.background import done_behind
 from dubito.core.errors import DubitoError
 from dubito.core.files import replacing
@@ -23,8 +24,7 @@ from dubito.data.volumes import Pixels, Volume, nifti_like, size_of
 from dubito.jobs.annotations import find_annotations
 from dubito.jobs.detections import Numbering
 from dubito.jobs.failures import HOPELESS_START
-from dubito.jobs.job import Job, Pending, is_lead_in
-from dubito.jobs.journal import Entry, Row
+from dubito.jobs.job import Job, is_lead_in
 from dubito.jobs.results import ResultsFolder, map_names, picture_name
 from dubito.jobs.select_engine import first_pixels, readable
 from dubito.jobs.summary import write_summary
@@ -147,7 +147,7 @@ class PredictJob(Job):
         named = self.annotations or (Path(each) if holds and (each := self.results.state.get("annotations")) else None)
         self.results.check(entries, settings, overwrite, chain(self.model_files, filter(None, [named])))
         if overwrite and self.results.has_results():
-            self._rehearse(entries, must_read=not holds)
+            self._dry_run(entries, must_read=not holds)
         if DETECTIONS in self._view.tables:
             self._numbering = self._number(entries, list(self.results.known()) if holds else [], named)
         elif named:
@@ -179,7 +179,7 @@ class PredictJob(Job):
             self.notes.append(f"That file lacks {unlisted:,} of the inputs, whose detections are in {UNLISTED}.")
         return Numbering(own.names, annotations, {self._view.class_id(label): id for label, id in ids.items()})
 
-    def _rehearse(self, entries: Sequence[Entry], must_read: bool) -> None:
+    def _dry_run(self, entries: Sequence[Entry], must_read: bool) -> None:
         """Earlier results go only once the model and its options have worked, on an image and on a video."""
         unread, has_worked = list[DubitoError](), False
         for is_video in (False, True):

@@ -6,7 +6,6 @@ import io
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import count, groupby, islice
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from dubito.checkpoints.journal import Entry, Row
 from dubito.core.errors import DubitoError
 from dubito.core.files import folded, identity, replacing
 from dubito.core.opencv import cv2
@@ -24,15 +24,11 @@ from dubito.data.images import PixelRange, to_uint8
 from dubito.data.video import Frame, VideoReader
 from dubito.data.volumes import Pixels, Volume
 from dubito.engines.hooks import FeatureCapture, FeatureHook
-from dubito.jobs.job import Job, Pending
-from dubito.jobs.journal import Entry, Row
-from dubito.jobs.progress import Progress
+from dubito.jobs.job import Job
 from dubito.jobs.selection import choose
 from dubito.predictor.features import feature_hooks
 from dubito.predictor.inputs import read_for, tensors_for
-from dubito.predictor.predictor import Predictor
 from dubito.predictor.request import Request
-from dubito.predictor.saving import fingerprint_of
 from dubito.signals.density import narrowed
 
 _FEATURE_WIDTH, _FEATURE_GRID, _THUMBNAIL = 128, 3, (8, 6)
@@ -49,33 +45,22 @@ class Item:
     digest: str
 
 
-def scores_journal(progress: Progress, predictor: Predictor, *settings: object) -> Path:
-    """``settings`` are JSON values for all else that decides the scores."""
-    return progress.folder_for([fingerprint_of(predictor), *settings]) / "scores.jsonl"
-
-
 @dataclass(kw_only=True)
 class RankJob(Job):
     """``by`` names the score, or is None for the best guide to errors."""
 
     by: str | None = None
-    _taps: list[FeatureHook] = field(default_factory=list)
+    _hooks: list[FeatureHook] = field(default_factory=list)
 
     def run(self, inputs: Sequence[Input], labelled: Sequence[Input], top: int) -> list[Item]:
         """The first process gets the choice, and the others nothing."""
-        known = [name for name, has in self._scores().items() if has]
-        if self.by and self.by not in known:
-            raise DubitoError(
-                f"This predictor has no score {self.by!r}; use one of {', '.join(known)}, or fit it first."
-            )
+        self._check_score()
         done = {entry.name: (origin, entry) for origin, entry in map(_with_entry, labelled)}
         new = {entry.name: (origin, entry) for origin, entry in map(_with_entry, inputs) if entry.name not in done}
         if not new:
             raise DubitoError("Every input is among the labelled ones; give some that are not.")
         entries = [entry for _, entry in (new | done).values()]
-        pending = self.processes.from_first(partial(self._begin, entries))
-        self.processes.check_shared(self.journal.path.parent)
-        self.work_through(pending, entries)
+        self.work_through(self.processes.from_first(lambda: self.journal.resume(entries)), entries)
         if not self.processes.is_first:
             return []
         items, embeddings = list[Item](), bytearray()
@@ -101,31 +86,18 @@ class RankJob(Job):
             entry.rows.append({"frame": frame.index, "time": frame.time, **row})
 
     def request(self, pixels: Pixels) -> Request:
-        self._taps = self._taps or feature_hooks(self.predictor, next(tensors_for(self.predictor, pixels)))
-        return Request(self.seed, capture=FeatureCapture(self._taps))
+        self._hooks = self._hooks or feature_hooks(self.predictor, next(tensors_for(self.predictor, pixels)))
+        return Request(self.seed, capture=FeatureCapture(self._hooks))
 
-    def _scores(self) -> dict[str, object]:
-        """Whether the predictor gives each."""
-        calibration = self.predictor.calibration
-        is_held_out = calibration and not getattr(calibration, "on_training_images", False)
-        has_risk = self.predictor.task.judge().has_risk and is_held_out
-        return {
-            "risk": has_risk,
-            "total": 1,
-            "aleatoric": 1,
-            "epistemic": self.predictor.posterior.stochastic,
-            "novelty": self.predictor.novelty,
-        }
-
-    def _begin(self, entries: Sequence[Entry]) -> list[Pending]:
-        stamps = {entry.name: entry.stamp for entry in entries}
-        self.journal.read()
-        self.journal.rewrite(lambda name: all(each.stamp == stamps.get(name) for each in self.journal.entries(name)))
-        return [
-            Pending(entry, frozenset(part.part for part in self.journal.entries(entry.name) if part.finished))
-            for entry in entries
-            if not self.journal.is_finished(entry.name)
-        ]
+    def _check_score(self) -> None:
+        predictor = self.predictor
+        has_risk = predictor.calibration and predictor.calibration.gives_risk
+        gives = {"risk": has_risk, "total": True, "aleatoric": True, "epistemic": predictor.posterior.stochastic}
+        known = [name for name, has in (gives | {"novelty": predictor.novelty}).items() if has]
+        if self.by and self.by not in known:
+            raise DubitoError(
+                f"This predictor has no score {self.by!r}; use one of {', '.join(known)}, or fit it first."
+            )
 
     def _row(self, pixels: Pixels) -> Row:
         prediction, request = self.predicted(pixels)
@@ -181,11 +153,11 @@ def _with_entry(origin: Input) -> tuple[Input, Entry]:
     return origin, replace(entry, name=entry.stamp[0])
 
 
-def _features(tapped: Sequence[Tensor]) -> Tensor:
+def _features(features: Sequence[Tensor]) -> Tensor:
     """What the model sees, and roughly where."""
     grids = [
         F.adaptive_avg_pool2d(each, _FEATURE_GRID) if each.ndim == 4 else each.reshape(*each.shape[:2], -1).mean(2)
-        for each in (each.cpu() if each.is_mps else each for each in tapped)  # Apple's pools only by whole factors
+        for each in (each.cpu() if each.is_mps else each for each in features)  # Apple's pools only by whole factors
     ]
     joined = narrowed(torch.cat([F.normalize(grid.flatten(), dim=0) for grid in grids]), _FEATURE_WIDTH)
     return F.pad(joined, (0, _FEATURE_WIDTH - len(joined))).cpu()

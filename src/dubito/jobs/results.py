@@ -10,18 +10,16 @@ from typing import Any
 
 import av
 
+from dubito.checkpoints.journal import ENTRIES, Entry, Journal, Pending
 from dubito.core.errors import DubitoError
 from dubito.core.files import check_writable, identity, is_within, refuse_replacing, replacing, resume_folder
 from dubito.core.settings import still_holds
 from dubito.data.files import Input, find_inputs, is_nifti
 from dubito.data.layouts.listing import NIFTI_MAPS, OVERLAY, SETTINGS, has_overlay_mark
 from dubito.data.video_parts import join_videos
-from dubito.jobs.job import Pending
-from dubito.jobs.journal import Entry, Journal
 from dubito.tasks import TASKS
 
 REPORT, SUMMARY = "report.html", "summary.csv"
-_JOURNAL = ".dubito-journal.jsonl"
 _OVERWRITING = "overwriting"  # so that a stopped run with --overwrite goes on when it is repeated
 _OVERWRITE = "add --overwrite to replace what is there, or choose another --out"
 
@@ -41,14 +39,14 @@ def file_names(entry: Entry) -> list[str]:
 
 
 def _is_results_folder(folder: Path) -> bool:
-    return os.path.lexists(folder / SETTINGS) or os.path.lexists(folder / _JOURNAL)
+    return os.path.lexists(folder / SETTINGS) or os.path.lexists(folder / ENTRIES)
 
 
 class ResultsFolder:
     """An entry is journalled before its files are written, and again when they are whole."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.journal = path, Journal(path / _JOURNAL)
+        self.path, self.journal = path, Journal(path)
         self.state: dict[str, Any] = {}
 
     def read(self) -> None:
@@ -94,7 +92,8 @@ class ResultsFolder:
             self.remove_tables()
             self.state = {}
         afresh = overwrite and not self.state.pop(_OVERWRITING, False)
-        pending = [self._pending(entry, afresh) for entry in wanted if afresh or not self._is_done(entry)]
+        unfinished = (self.journal.pending(entry, self._has_part) for entry in wanted if not self._is_done(entry))
+        pending = list(map(Pending, wanted) if afresh else unfinished)
         self.remember(settings=settings)
         self.journal.rewrite()
         for each in pending:  # their files stay ours until they are replaced
@@ -163,11 +162,6 @@ class ResultsFolder:
                 (self.path / name).unlink(missing_ok=True)
                 if entry.is_video:
                     shutil.rmtree(self._parts_folder(entry), ignore_errors=True)
-
-    def _pending(self, entry: Entry, afresh: bool) -> Pending:
-        known = [] if afresh or not entry.is_video else self.journal.entries(entry.name)
-        done = (each for each in known if each.finished and each.stamp == entry.stamp and self._has_part(each))
-        return Pending(entry, frozenset(each.part for each in done))
 
     def _is_done(self, entry: Entry) -> bool:
         paths = (self.path / name for name in (picture_name(entry), *map_names(entry)[:1]))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from dubito.checkpoints.journal import Entry
 from dubito.core.background import workers
 from dubito.core.errors import DubitoError
 from dubito.data.images import read_header
@@ -14,7 +15,6 @@ from dubito.data.video import VideoReader
 from dubito.data.volumes import Pixels, size_of
 from dubito.engines.fast import FastEngine
 from dubito.engines.frozen import OnnxEngine
-from dubito.jobs.journal import Entry
 from dubito.predictor.inputs import read_for
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.request import Request

@@ -9,12 +9,12 @@ from itertools import groupby, islice
 import av
 import numpy as np
 
+from dubito.checkpoints.journal import Entry, Journal, Row
 from dubito.core.errors import DubitoError
 from dubito.data.files import natural_key
 from dubito.data.images import read_image
 from dubito.data.video_parts import frames_at
 from dubito.jobs.detections import Numbering, write_detections
-from dubito.jobs.journal import Entry, Journal, Row
 from dubito.jobs.results import REPORT, SUMMARY, ResultsFolder, picture_name
 from dubito.report.page import embedded, write_page
 from dubito.report.table import write_csv

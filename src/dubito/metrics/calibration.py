@@ -1,13 +1,12 @@
 """Whether confidence matches accuracy."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from torch import Tensor
 
 from dubito.metrics.grading import Graded, grade, log_loss
-from dubito.metrics.tally import Floats, Tally, ratio
+from dubito.metrics.tally import Floats, Mergeable, Tally, ratio
 
 
 @dataclass(frozen=True)
@@ -26,11 +25,13 @@ def calibration_error(diagram: Reliability) -> float:
     return float(ratio(np.nansum(diagram.count * gaps), diagram.count.sum()))
 
 
-class CalibrationHistogram:
+class CalibrationHistogram(Mergeable):
     """ECE over equal bins [low, high) of the top probability, the last one closed, and NLL.
 
     torchmetrics keeps every confidence and sums them in float32, which goes wrong on large sets.
     """
+
+    settings = ("num_bins",)
 
     def __init__(self, num_bins: int = 10) -> None:
         self.num_bins = num_bins
@@ -46,10 +47,6 @@ class CalibrationHistogram:
         """`update` for a batch that is already graded."""
         bins = (graded.confidence * self.num_bins).int().clamp_(0, self.num_bins - 1)
         self._tally.add(graded.wrong, bins, graded.confidence, log_loss(graded.target_prob))
-
-    def merge(self, other: Self) -> Self:
-        self._tally.merge(other._tally)
-        return self
 
     def reliability(self) -> Reliability:
         (right, wrong), confidence, _ = self._tally.read()

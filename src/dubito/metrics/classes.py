@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from dubito.metrics.confusion import ClassCounts, GroupedCounts, class_mean
 from dubito.metrics.grading import brier_score, grade, widen
 from dubito.metrics.patches import PatchHistogram
 from dubito.metrics.scores import Rankings, log_bins, num_log_bins
-from dubito.metrics.tally import Floats, Tally, image_sums, ratio
+from dubito.metrics.tally import Floats, Mergeable, Tally, image_sums, ratio
 
 CONFIDENT = 0.9
 _MAX_CLASS_BITS = 6
@@ -62,7 +61,7 @@ def confident_quality(unsure: ClassCounts, confident: ClassCounts) -> dict[str, 
     }
 
 
-class ClassMetrics:
+class ClassMetrics(Mergeable):
     """Accuracy, calibration and the worth of uncertainty scores, pooled over all labelled pixels.
 
     The lead score is the first of `scores`, or 1 - confidence if there are none. PAvPU, `quality` and
@@ -75,14 +74,16 @@ class ClassMetrics:
     1.0
     """
 
+    settings = ("num_classes", "_class_bits")
+
     def __init__(self, num_classes: int) -> None:
         self.num_classes = num_classes
+        self._rankings = Rankings(num_rows=2)  # first, since a merge that it refuses must change nothing
         affordable = _MAX_CLASS_BINS // (num_classes * num_log_bins(0))
         self._class_bits = min(max(affordable.bit_length() - 1, 0), _MAX_CLASS_BITS)
         self._classes = GroupedCounts(num_classes, 2 * num_log_bins(self._class_bits))
         self._lead_sums = Tally(num_classes, 1, num_weights=1)
         self._calibration = CalibrationHistogram()
-        self._rankings = Rankings(num_rows=2)
         self._patches = PatchHistogram()
 
     @property
@@ -122,17 +123,6 @@ class ClassMetrics:
         self._lead_sums.add(graded.targets, torch.zeros_like(wrong), lead)
         self._patches.add(labelled, wrong, lead)
         return ClassImageSums(*map(image_sums, (labelled, wrong, wrong * confident, lead)))
-
-    def merge(self, other: Self) -> Self:
-        """Add what `other` has seen, leaving it as it is."""
-        if other.num_classes != self.num_classes:
-            raise DubitoError(f"cannot merge metrics of {self.num_classes} and {other.num_classes} classes")
-        self._rankings.merge(other._rankings)
-        self._calibration.merge(other._calibration)
-        self._classes.merge(other._classes)
-        self._lead_sums.merge(other._lead_sums)
-        self._patches.merge(other._patches)
-        return self
 
     def result(self) -> dict[str, float]:
         """Every metric by its key. Rates are fractions, and what is undefined is NaN."""

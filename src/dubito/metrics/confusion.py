@@ -1,7 +1,6 @@
 """Accuracy and intersection over union, from counts by class."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +9,7 @@ from torch import Tensor
 from dubito.core.labels import IGNORE
 from dubito.metrics.checks import check_ids, check_shape
 from dubito.metrics.grading import Graded
-from dubito.metrics.tally import Floats, Tally, ratio
+from dubito.metrics.tally import Floats, Mergeable, Tally, ratio
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,10 @@ def class_mean(values: Floats) -> Floats:
     return ratio(np.nansum(values, axis=-1), np.isfinite(values).sum(axis=-1))
 
 
-class ConfusionMatrix:
+class ConfusionMatrix(Mergeable):
     """One matrix pooled over all pixels."""
+
+    settings = ("num_classes",)
 
     def __init__(self, num_classes: int) -> None:
         self.num_classes = num_classes
@@ -64,10 +65,6 @@ class ConfusionMatrix:
         check_ids("targets", targets, self.num_classes)
         self._tally.add(targets, labels)
 
-    def merge(self, other: Self) -> Self:
-        self._tally.merge(other._tally)
-        return self
-
     def matrix(self) -> NDArray[np.int64]:
         """(C, C) counts: targets down, predictions across."""
         return self._tally.read()[0].astype(np.int64)
@@ -79,7 +76,7 @@ class ConfusionMatrix:
         return ClassCounts(hits, matrix.sum(axis=1) - hits, matrix.sum(axis=0) - hits).result()
 
 
-class GroupedCounts:
+class GroupedCounts(Mergeable):
     """Class counts for each of several groups of pixels, in memory linear in the number of classes."""
 
     def __init__(self, num_classes: int, num_groups: int) -> None:
@@ -92,10 +89,6 @@ class GroupedCounts:
         self._by_target.add(graded.targets, is_wrong.add(groups, alpha=2))
         labels_if_wrong = (graded.labels - IGNORE).mul_(is_wrong).add_(IGNORE)
         self._false_alarms.add(labels_if_wrong, groups)
-
-    def merge(self, other: Self) -> None:
-        self._by_target.merge(other._by_target)
-        self._false_alarms.merge(other._false_alarms)
 
     def read(self) -> Floats:
         """(3, C, groups), in the order of the fields of `ClassCounts`."""

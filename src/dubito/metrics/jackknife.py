@@ -58,20 +58,22 @@ class Jackknife:
         sums = self._sums(units, bins, None, confidence - is_right)
         return _estimate(sums, lambda count, gaps: float(ratio(np.abs(gaps).sum(), count.sum())))
 
-    def auroc(self, units: np.ndarray, doubts: np.ndarray, is_right: np.ndarray) -> Estimate:
-        return _estimate(self._sums(units, _ranks(doubts), is_right, ~is_right), curves.auroc)
+    def auroc(self, units: np.ndarray, uncertainties: np.ndarray, is_right: np.ndarray) -> Estimate:
+        return _estimate(self._sums(units, _ranks(uncertainties), is_right, ~is_right), curves.auroc)
 
-    def ause(self, units: np.ndarray, doubts: np.ndarray, squared_error: np.ndarray) -> Estimate:
+    def ause(self, units: np.ndarray, uncertainties: np.ndarray, squared_error: np.ndarray) -> Estimate:
         def area(*sums: Floats) -> float:
-            by_doubt, by_error = (curves.error_curve(*pair) for pair in (sums[:2], sums[2:]))
-            roots = (curves.ErrorCurve(each.kept, np.sqrt(each.error.clip(min=0))) for each in (by_doubt, by_error))
+            by_score, by_error = (curves.error_curve(*pair) for pair in (sums[:2], sums[2:]))
+            roots = (curves.ErrorCurve(each.kept, np.sqrt(each.error.clip(min=0))) for each in (by_score, by_error))
             return curves.ause(curves.sparsification(*roots))
 
-        by_each = (self._sums(units, _ranks(each), None, squared_error) for each in (doubts, np.sqrt(squared_error)))
+        by_each = (
+            self._sums(units, _ranks(each), None, squared_error) for each in (uncertainties, np.sqrt(squared_error))
+        )
         return _estimate([sums for pair in by_each for sums in pair], area)
 
     def average_precision(
-        self, units: np.ndarray, doubts: np.ndarray, is_right: np.ndarray, object_units: np.ndarray
+        self, units: np.ndarray, uncertainties: np.ndarray, is_right: np.ndarray, object_units: np.ndarray
     ) -> Estimate:
         """Pooled over the classes. ``object_units`` has an entry for each true object."""
 
@@ -79,7 +81,7 @@ class Jackknife:
             return float(ratio(np.nansum(right * ratio(right.cumsum(), (right + wrong).cumsum())), objects[0]))
 
         objects = self._sums(object_units, np.zeros(len(object_units), int), None)
-        return _estimate([*self._sums(units, _ranks(doubts), is_right, ~is_right), *objects], area)
+        return _estimate([*self._sums(units, _ranks(uncertainties), is_right, ~is_right), *objects], area)
 
     def _sums(self, units: np.ndarray, bins: np.ndarray, *weights: np.ndarray | None) -> list[Floats]:
         """(groups, bins) for each of ``weights``, where None counts the rows."""
@@ -88,8 +90,8 @@ class Jackknife:
         return [each.reshape(-1, width).astype(float) for each in sums]
 
 
-def _ranks(doubts: np.ndarray) -> np.ndarray:
-    return np.unique(log_bins(torch.from_numpy(doubts.clip(min=0))).numpy(), return_inverse=True)[1]
+def _ranks(uncertainties: np.ndarray) -> np.ndarray:
+    return np.unique(log_bins(torch.from_numpy(uncertainties.clip(min=0))).numpy(), return_inverse=True)[1]
 
 
 def _estimate(sums: list[Floats], figure: Callable[..., float]) -> Estimate:

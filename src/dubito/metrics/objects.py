@@ -1,7 +1,5 @@
 """Every metric for detections and instances, in one pass."""
 
-from typing import Self
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,16 +12,17 @@ from dubito.metrics.matching import Matches, matched
 from dubito.metrics.pdq import PDQ
 from dubito.metrics.regression import ZERO_VARIANCE, RegressionMetrics
 from dubito.metrics.scores import ScoreHistogram
+from dubito.metrics.tally import Mergeable
 
 _BINS = 10
 
 
-class ObjectMetrics:
+class ObjectMetrics(Mergeable):
     """It keeps a few numbers for each detection, as COCO's mAP must."""
 
     def __init__(self) -> None:
         self.pdq, self.precision, self.boxes = PDQ(), MeanAveragePrecision(), RegressionMetrics()
-        self._doubts: dict[str, ScoreHistogram] = {name: ScoreHistogram() for name in ("confidence", "hybrid")}
+        self._uncertainties: dict[str, ScoreHistogram] = {name: ScoreHistogram() for name in ("confidence", "hybrid")}
         self._columns: dict[str, list[Tensor]] = {}
         self._objects = self._images = 0
 
@@ -35,10 +34,12 @@ class ObjectMetrics:
         self.pdq.update(found.only(found.confidence >= SURE), truth)
         self._objects, self._images = self._objects + objects, self._images + 1
         counted, right = matches.found, matches.found.only(matches.is_right)
-        doubts = {name: 1 - getattr(counted, name) for name in ("confidence", "hybrid", "spatial")}
-        for name, values in (doubts | ({} if counted.risk is None else {"risk": counted.risk})).items():
+        uncertainties = {name: 1 - getattr(counted, name) for name in ("confidence", "hybrid", "spatial")}
+        for name, values in (uncertainties | ({} if counted.risk is None else {"risk": counted.risk})).items():
             if len(values):
-                self._doubts.setdefault(name, ScoreHistogram()).update(values.clamp(min=0), (~matches.is_right).long())
+                self._uncertainties.setdefault(name, ScoreHistogram()).update(
+                    values.clamp(min=0), (~matches.is_right).long()
+                )
         if len(right.boxes):
             self.boxes.update(matches.errors, right.box_std.square(), matches.errors * 0, {"total": right.box_std})
         columns = {"confidence": counted.confidence, "is_right": matches.is_right, "error": matches.errors.abs()}
@@ -49,16 +50,6 @@ class ObjectMetrics:
         for name, values in (columns | {"spread": right.box_std, "size": box_sides(right.boxes)}).items():
             self._columns.setdefault(name, []).append(values.flatten().cpu())
         return matches
-
-    def merge(self, other: Self) -> None:
-        self.pdq.merge(other.pdq)
-        self.precision.merge(other.precision)
-        self.boxes.merge(other.boxes)
-        for name, histogram in other._doubts.items():
-            self._doubts.setdefault(name, ScoreHistogram()).merge(histogram)
-        for name, parts in other._columns.items():
-            self._columns.setdefault(name, []).extend(parts)
-        self._objects, self._images = self._objects + other._objects, self._images + other._images
 
     def column(self, name: str) -> np.ndarray:
         """One of these, for all images.
@@ -94,7 +85,7 @@ class ObjectMetrics:
             "objects": self._objects,
             "ece": float(shares @ np.abs(confidence - precision)) if len(shares) else np.nan,
         }
-        result |= {f"auroc_{name}": histogram.result()["auroc"] for name, histogram in self._doubts.items()}
+        result |= {f"auroc_{name}": histogram.result()["auroc"] for name, histogram in self._uncertainties.items()}
         boxes = self.boxes.result() if is_right.any() else {}
         result |= {f"box_{name}": boxes.get(name, np.nan) for name in ("mae", "auce", "coverage_90")}
         squared, variance = self.relative_errors()

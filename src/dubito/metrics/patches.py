@@ -1,14 +1,12 @@
 """Patch accuracy against patch uncertainty: PAvPU (Mukhoti and Gal 2018)."""
 
-from typing import Self
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from dubito.core.labels import IGNORE
 from dubito.metrics.scores import log_bins, num_log_bins
-from dubito.metrics.tally import Floats, Tally, ratio
+from dubito.metrics.tally import Floats, Mergeable, Tally, ratio
 
 PATCH_SIDE = 4
 
@@ -30,7 +28,7 @@ def pavpu(accurate: Floats, inaccurate: Floats, last_certain_bin: int) -> float:
     return float(ratio(agreeing, accurate.sum() + inaccurate.sum()))
 
 
-class PatchHistogram:
+class PatchHistogram(Mergeable):
     """Patches by their mean uncertainty, so that the threshold can wait until all the data is seen.
 
     A patch is accurate if at least half of its labelled pixels are right.
@@ -44,9 +42,6 @@ class PatchHistogram:
         labelled, wrong, uncertainty = map(patch_sums, (labelled, wrong, uncertainty))
         inaccurate = torch.where(labelled > 0, (2 * wrong > labelled).int(), IGNORE)
         self._tally.add(inaccurate, log_bins(uncertainty / labelled))
-
-    def merge(self, other: Self) -> None:
-        self._tally.merge(other._tally)
 
     def pavpu(self, threshold: float) -> float:
         """A patch is uncertain if its mean uncertainty is above `threshold`."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from dubito.core.crops import Crop, Window
 from dubito.core.objects import ObjectPrediction, Objects
+from dubito.metrics.tally import Mergeable
 
 _EPSILON, _CUT, _REACH = 1e-14, 0.0027, 4.0
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(12)
@@ -15,7 +16,7 @@ _QUALITIES = ("pdq_spatial", "pdq_label", "pdq_foreground", "pdq_background")
 
 
 @dataclass
-class PDQ:
+class PDQ(Mergeable):
     """Pooled over images. Crowd regions are matched like any object, and then left out with their matches."""
 
     true: int = 0
@@ -39,10 +40,6 @@ class PDQ:
         self.true += int(counted.sum())
         self.false += len(label) - int(is_match.sum())
         self.missed += int((~crowd).sum() - counted.sum())
-
-    def merge(self, other: "PDQ") -> None:
-        for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + value)
 
     def result(self) -> dict[str, float]:
         """With no objects and no detections, nothing is wrong: PDQ is 1."""

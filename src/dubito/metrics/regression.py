@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from dubito.core.noise_shapes import GAUSSIAN, NOISE_SHAPES, NoiseShape
 from dubito.metrics import curves
 from dubito.metrics.checks import check_range
 from dubito.metrics.scores import Rankings
-from dubito.metrics.tally import Floats, Tally, image_sums, ratio
+from dubito.metrics.tally import Floats, Mergeable, Tally, image_sums, ratio
 
 ZERO_VARIANCE = 1e-12  # stands in for 0, so that the NLL is huge but finite
 _DELTA, _NUM_DELTAS = 1.25, 3
@@ -56,18 +55,20 @@ def auce(curve: CoverageCurve) -> float:
     return curves.area(np.abs(curve.coverage - curve.level), curve.level)
 
 
-class RegressionMetrics:
+class RegressionMetrics(Mergeable):
     """Error, calibration and the worth of uncertainty scores, pooled over all values with a target.
 
     Args:
         noise: The shape of the predictive distribution, ``"gaussian"`` or ``"laplace"``.
     """
 
+    settings = ("noise",)
+
     def __init__(self, noise: str = "gaussian") -> None:
         self.noise = noise
+        self._rankings = Rankings(num_rows=1)
         self._by_percent = Tally(1, 101, num_weights=2)
         self._by_deltas = Tally(1, _NUM_DELTAS + 1, num_weights=1)
-        self._rankings = Rankings(num_rows=1)
 
     @property
     def score_names(self) -> list[str]:
@@ -100,13 +101,6 @@ class RegressionMetrics:
         self._by_percent.add(rows, covering_percent(squared, spread, shape), error, shape.nll(squared, spread))
         self._by_deltas.add(_rows(targets > 0), deltas_missed(mean, targets), error / targets)
         return RegressionImageSums(*map(image_sums, (valid, squared, error, variance)))
-
-    def merge(self, other: Self) -> Self:
-        """Add what `other` has seen, leaving it as it is."""
-        self._rankings.merge(other._rankings)
-        self._by_percent.merge(other._by_percent)
-        self._by_deltas.merge(other._by_deltas)
-        return self
 
     def result(self) -> dict[str, float]:
         """Every metric by its key. Rates are fractions, and what is undefined is NaN."""

@@ -10,7 +10,7 @@ from dubito.core.errors import DubitoError
 from dubito.core.float64 import near_float64
 from dubito.metrics import curves
 from dubito.metrics.checks import check_ids, check_range
-from dubito.metrics.tally import Floats, Tally
+from dubito.metrics.tally import Floats, Mergeable, Tally
 
 FINE_BITS = 10  # 1024 bins an octave: scores that differ by 0.1% never tie
 _LOWEST_EXPONENT, _OCTAVES = -40, 72  # 9e-13 to 4e9; beyond that, scores tie with the nearer end
@@ -28,7 +28,7 @@ def log_bins(scores: Tensor, bits: int = FINE_BITS) -> Tensor:
     return leading.sub_(first).clamp_(0, num_log_bins(bits) - 1)
 
 
-class ScoreHistogram:
+class ScoreHistogram(Mergeable):
     """How well a non-negative score detects something: errors, or unfamiliar input."""
 
     def __init__(self) -> None:
@@ -42,10 +42,6 @@ class ScoreHistogram:
         check_range("scores", scores, positive)
         self._tally.add(positive, log_bins(scores))
 
-    def merge(self, other: Self) -> Self:
-        self._tally.merge(other._tally)
-        return self
-
     def precision_recall(self) -> curves.PrecisionRecall:
         return curves.precision_recall(*self._tally.read()[0])
 
@@ -57,11 +53,13 @@ class ScoreHistogram:
         }
 
 
-class Rankings:
+class Rankings(Mergeable):
     """Pixel counts and summed losses, ordered by each named score and by the loss itself.
 
     The first batch fixes the names. Pixels are split into `num_rows` kinds, such as right and wrong.
     """
+
+    settings = ("_num_rows",)
 
     def __init__(self, num_rows: int) -> None:
         self._num_rows = num_rows
@@ -83,11 +81,10 @@ class Rankings:
         for name, values in scores.items():
             tallies[name].add(rows, log_bins(values), weights)
 
-    def merge(self, other: Self) -> None:
+    def merge(self, other: Self) -> Self:
         if other._by_score is not None:
-            for name, tally in self._tallies(other.names).items():
-                tally.merge(other._by_score[name])
-            self._by_loss.merge(other._by_loss)
+            self._tallies(other.names)  # it refuses other names
+        return super().merge(other)
 
     def counts(self, name: str) -> Floats:
         """(rows, bins) pixels by the score `name`."""

@@ -1,4 +1,7 @@
-"""The table of counts and sums that every metric keeps its state in."""
+"""How metrics keep their state: in tables of counts and sums, which can be merged."""
+
+from copy import deepcopy
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -23,7 +26,33 @@ def image_sums(values: Tensor) -> Floats:
     return near_float64(values).unsqueeze(-1).flatten(1).sum(dim=1, dtype=torch.float64).cpu().numpy()
 
 
-class Tally:
+class Mergeable:
+    """Running figures, to which those of another part of the data can be added. A resumed run may load any subclass."""
+
+    settings: ClassVar[tuple[str, ...]] = ()
+    """The attributes that must be equal on both sides. All others are merged, joined or summed."""
+
+    def merge(self, other: Self) -> Self:
+        """Add what ``other`` has seen, leaving it as it is."""
+        for name in self.settings:
+            if (ours := getattr(self, name)) != (theirs := getattr(other, name)):
+                raise DubitoError(f"cannot merge metrics of {ours} and {theirs} {name.removeprefix('num_')}")
+        vars(self).update(_merged(vars(self), {k: v for k, v in vars(other).items() if k not in self.settings}))
+        return self
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    if ours is None or theirs is None:
+        return ours if theirs is None else deepcopy(theirs)
+    if isinstance(ours, dict):
+        return ours | {name: _merged(ours.get(name), each) for name, each in theirs.items()}
+    if hasattr(ours, "merge"):
+        ours.merge(theirs)
+        return ours
+    return ours + theirs
+
+
+class Tally(Mergeable):
     """For each cell of a table, how many pixels fell in it and the sums of their weights.
 
     The state is float64, so counts are exact up to 9e15. It follows its input to any device that has float64.
@@ -51,10 +80,9 @@ class Tally:
             total.scatter_add_(0, cells, near_float64(weight).flatten().double())
 
     @torch.inference_mode()
-    def merge(self, other: "Tally") -> None:
-        if self._state.shape != other._state.shape:
-            raise DubitoError("cannot merge metrics with different numbers of classes or bins")
+    def merge(self, other: Self) -> Self:
         self._state += other._state.to(self._state.device)
+        return self
 
     def read(self) -> Floats:
         """A copy, (1 + weights, rows, columns): the counts, then each weight's sums."""

@@ -14,6 +14,7 @@ from dubito.core.maps import on_grid, result_size, sparse_grid
 from dubito.core.modules import dtype_of
 from dubito.core.prediction import Prediction
 from dubito.core.protocols import Noise, Posterior
+from dubito.core.reservoir import Reservoir
 from dubito.core.seeds import generator
 from dubito.engines.cached_forward import CachedForward
 from dubito.engines.forward import Forward
@@ -92,13 +93,8 @@ def _taught(teacher: Pipeline, images: Tensor, outline: Prediction) -> Predictio
 
 def within_memory(cached_batches: Iterable[GridBatch]) -> tuple[list[GridBatch], int]:
     """An even sample that fits in ``MEMORY``, and how many there were."""
-    rng, kept, size, count = generator(1), dict[float, GridBatch](), 0, 0
-    cut = 1.0
+    kept, count = Reservoir(MEMORY, generator(1), slack=0), 0
     for cached_batch in cached_batches:
+        kept.add([cached_batch], sizes=cached_batch.cached_forward.size)
         count += 1
-        if (key := rng.random()) < cut:
-            kept[key], size = cached_batch, size + cached_batch.cached_forward.size
-        while size > MEMORY and len(kept) > 1:
-            cut = max(kept)
-            size -= kept.pop(cut).cached_forward.size
-    return list(kept.values()), count
+    return kept.columns()[0] if count else [], count

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubito.core.reservoir import Reservoir
 from dubito.core.seeds import generator
 from dubito.signals.learning import TileFeatures
 from dubito.signals.origins import Origin
@@ -32,22 +33,19 @@ class RowSample:
     """Some cells of the images with the lowest keys."""
 
     def __init__(self) -> None:
-        self._kept: list[Sampled] = []
-        self._cut, self._held = math.inf, 0
+        self._kept = Reservoir(_ROWS_KEPT)
 
     def add(self, seen: TileFeatures, cells: Sequence[Tensor]) -> None:
         """``cells`` are (B, cells, D) for each hook."""
         most = max(min(_ROWS_AN_IMAGE // seen.tiles, _ROWS_A_TILE), _LEAST_ROWS_A_TILE)
         for index, origin in enumerate(seen.origins):
-            if origin.key <= self._cut:
+            if float(origin.key) < self._kept.cut:
                 rows = [_some(each[index], most, origin.key, seen.number) for each in cells]
-                self._kept.append(Sampled(origin, seen.number, rows))
-                self._held += _cost(self._kept[-1])
-        if self._held > 1.5 * _ROWS_KEPT:
-            (self._kept, self._cut), self._held = _lowest(self._kept), _ROWS_KEPT
+                size = max(_ROWS_KEPT // _TILES_KEPT, *map(len, rows))
+                self._kept.add([Sampled(origin, seen.number, rows)], keys=[float(origin.key)], sizes=size)
 
     def in_order(self) -> list[Sampled]:
-        return _lowest(self._kept)[0]
+        return sorted(self._kept.columns()[0] if self._kept else [], key=lambda each: (each.origin.key, each.number))
 
 
 def folds_of(sample: Sequence[Sampled]) -> np.ndarray:
@@ -94,14 +92,3 @@ def _near_copies(thumbnails: Tensor) -> list[int]:
 def _some(cells: Tensor, most: int, *key: int) -> Tensor:
     picked = cells if len(cells) <= most else cells[generator(*key).permutation(len(cells))[:most]]
     return picked.to("cpu", copy=True)
-
-
-def _cost(sampled: Sampled) -> int:
-    return max(_ROWS_KEPT // _TILES_KEPT, *map(len, sampled.rows))
-
-
-def _lowest(sample: list[Sampled]) -> tuple[list[Sampled], float]:
-    """As many as there is room for, and the key above which no later one could be among them."""
-    sample = sorted(sample, key=lambda each: (each.origin.key, each.number))
-    count = int(np.searchsorted(np.cumsum([_cost(each) for each in sample]), _ROWS_KEPT)) + 1
-    return sample[:count], sample[count - 1].origin.key if count <= len(sample) else math.inf

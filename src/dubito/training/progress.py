@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dubito.checkpoints.folder import MANIFEST, read_folder, write_folder
+from dubito.checkpoints.folder import MANIFEST
+from dubito.checkpoints.journal import Journal
 from dubito.core.errors import DubitoError
 from dubito.core.files import check_writable, replacing
 from dubito.report.charts import Chart, chart
@@ -23,17 +24,14 @@ _SECONDS_BETWEEN_SAVES = 120
 _ANEW = "choose another folder, or start anew with --overwrite (overwrite=True)"
 
 
-def can_resume(out: Path) -> bool:
-    return (out / RESUME / MANIFEST).is_file()
-
-
 def check_folder(out: Path, overwrite: bool) -> None:
     check_writable(out, "folder")
     for name in (MANIFEST, CURVES):
         check_writable(out / name, "file")
     for name in (PLOTS, RESUME):
         check_writable(out / name, "folder")
-    if not (overwrite or can_resume(out)) and any((out / each).exists() for each in (MANIFEST, CURVES, PLOTS)):
+    can_resume = Journal(out / RESUME).saved_ranks()
+    if not (overwrite or can_resume) and any((out / each).exists() for each in (MANIFEST, CURVES, PLOTS)):
         raise DubitoError(f"{out} already holds a predictor or curves; {_ANEW}.")
 
 
@@ -55,6 +53,7 @@ class Progress:
         save: Callable[[Path], None],
     ) -> None:
         self.loop, self.out, self.save = loop, out, save
+        self._journal = Journal(out / RESUME) if out else None
         self._run = json.loads(json.dumps({"settings": settings, "inputs": inputs}, default=lambda each: each.tolist()))
         self.rows: list[dict[str, float]] = []
         self.best: dict[str, Tensor] = {}
@@ -62,15 +61,16 @@ class Progress:
 
     def goes_on(self, overwrite: bool, resume: bool) -> bool:
         """Whether the folder holds this very run, unfinished. Another is refused, unless it is to be overwritten."""
-        if not (self.out and can_resume(self.out)):
+        if not (self._journal and self._journal.saved_ranks()):
             return False
         try:
-            saved, tensors = read_folder(self.out / RESUME)
+            saved, tensors = self._journal.load()
             changed = {
                 part: [name for name, value in values.items() if saved.get(part, {}).get(name) != value]
                 for part, values in self._run.items()
             }
-            if not (changed["settings"] or self._is_whole(saved, tensors)):
+            values, needed = self.loop.state()
+            if not (changed["settings"] or (saved["loop"].keys() == values.keys() and tensors.keys() >= needed.keys())):
                 raise ValueError
         except (ValueError, KeyError, TypeError, AttributeError):
             refusal = f"The progress of the run in {self.out} is damaged; {_ANEW}."
@@ -89,21 +89,9 @@ class Progress:
             return False
         raise DubitoError(refusal)
 
-    def _is_whole(self, saved: dict[str, Any], tensors: dict[str, Tensor]) -> bool:
-        """The checksum is of the tensors alone."""
-        done, rows, blank = saved["loop"]["done"], saved["rows"], self.loop.state()
-        return (
-            saved["loop"].keys() == blank[0].keys()
-            and tensors.keys() >= blank[1].keys()
-            and done in range(1, self.loop.total + 1)
-            and len(rows) == (math.ceil if done == self.loop.total else math.floor)(done / self.loop.per_epoch)
-            and all(row.keys() >= {"epoch", "loss"} for row in rows)
-            and isinstance(saved["least_error"] + saved["loop"]["summed_loss"], float)
-        )
-
     def restore(self) -> None:
-        assert self.out
-        saved, tensors = read_folder(self.out / RESUME)
+        assert self._journal
+        saved, tensors = self._journal.load()
         self.loop.restore(saved["loop"], tensors)
         self.rows, self.least_error, self.best = saved["rows"], saved["least_error"], under("best.", tensors)
 
@@ -126,21 +114,21 @@ class Progress:
 
     def finish(self, write_pictures: Callable[[Path], None]) -> None:
         """The state goes last, so that a run that is killed in here comes back to write everything."""
-        if self.out:
+        if self.out and self._journal:
             self.save(self.out)
             self._write_curves()
             self._write_plots(self.out / PLOTS)
             write_pictures(self.out / PLOTS)
             for left_by_a_kill in self.out.glob(".tensors-*.partial"):
                 left_by_a_kill.unlink()
-            (self.out / RESUME / MANIFEST).unlink()
+            self._journal.drop_snapshot()
             shutil.rmtree(self.out / RESUME)
 
     def _write_state(self) -> None:
-        if self.out:
+        if self._journal:
             values, tensors = self.loop.state()
             saved = self._run | {"loop": values, "rows": self.rows, "least_error": self.least_error}
-            write_folder(self.out / RESUME, saved, tensors | {f"best.{name}": each for name, each in self.best.items()})
+            self._journal.save(saved, tensors | {f"best.{name}": each for name, each in self.best.items()})
             self._saved_at = time.monotonic()
 
     def _write_curves(self) -> None:

@@ -1,7 +1,7 @@
 """What ``evaluate`` and ``shift`` need to know to measure a task's predictions against labels."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -58,16 +58,13 @@ class Step:
 
 @dataclass(frozen=True)
 class Judge:
-    """It holds no state: that is in its ``metrics``, which can be merged and saved, and give a ``result``."""
+    """It holds no state: that is in its ``metrics``, which are ``Mergeable`` and give a ``result``."""
 
     task: Task
 
     wording: ClassVar[Wording]
-    has_risk: ClassVar[bool] = True
     against_draws: ClassVar[Mapping[str, str]] = {}
     """The figures that are plotted against the number of draws, with their titles."""
-    saved_classes: ClassVar[Sequence[type]] = ()
-    """The classes in its ``metrics`` that ``dubito.metrics`` does not define. A resumed run loads no others."""
 
     def check_installed(self) -> None:
         """Refuse now if a library is missing that only the result needs."""
@@ -102,7 +99,7 @@ class Judge:
         answers = self.answers(prediction)
         return (answers - targets).abs() if answers.is_floating_point() else (answers != targets).float()
 
-    def doubts(self, prediction: Any) -> dict[str, Tensor]:
+    def uncertainties(self, prediction: Any) -> dict[str, Tensor]:
         """Every measure of uncertainty that ``shift`` plots, for each target."""
         return prediction.scores()
 

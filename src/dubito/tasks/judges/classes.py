@@ -23,7 +23,7 @@ from dubito.tasks.judges.base import ImageScores, Judge, Step
 from dubito.tasks.judges.pixels import Pick, PixelSample
 from dubito.tasks.views.base import View
 
-_SOFTENING = 32.0  # a temperature under which the probabilities of a far too sure model no longer round to 0
+_HIGH_TEMPERATURE = 32.0  # under it, the probabilities of a far too sure model no longer round to 0
 _LEAST_LOG = -87.0  # of a normal float32
 _NAMED_CLASSES = 25
 
@@ -61,7 +61,7 @@ class ClassJudge(Judge):
     def answers(self, prediction: Any) -> Tensor:
         return prediction.labels
 
-    def doubts(self, prediction: Any) -> dict[str, Tensor]:
+    def uncertainties(self, prediction: Any) -> dict[str, Tensor]:
         found, shape = self.as_classes(prediction), prediction.total.shape
         more = {"variation_ratio": found.variation_ratio, "variance": found.variance}
         return {name: values.reshape(shape) for name, values in (found.scores() | more).items()}
@@ -79,8 +79,8 @@ class ClassJudge(Judge):
             truth, lead = (pick(each[:, None])[:, 0] for each in (targets, next(iter(own.scores().values()))))
             probs, logits = pick(own.probs), pick(theirs.probs).log()
             if (logits < _LEAST_LOG).float().mean() > 0.01:
-                softened = self.as_classes(rerun(replace(self.task.calibration(), temperature=_SOFTENING)))  # type: ignore[call-arg]
-                logits = pick(softened.probs).log().clamp(min=_LEAST_LOG) * _SOFTENING
+                flatter = self.as_classes(rerun(replace(self.task.calibration(), temperature=_HIGH_TEMPERATURE)))  # type: ignore[call-arg]
+                logits = pick(flatter.probs).log().clamp(min=_LEAST_LOG) * _HIGH_TEMPERATURE
             of_truth, is_right = probs.gather(1, truth[:, None])[:, 0], probs.argmax(1) == truth
             return [truth, logits.nan_to_num(neginf=_LEAST_LOG), of_truth, probs.amax(1), is_right, lead]
 
@@ -93,8 +93,10 @@ class ClassJudge(Judge):
         jackknife, draws = Jackknife(units), Maps(torch.from_numpy(logits.T).float()[None, None].contiguous())
         temperature = ClassCalibration().fit_scale(draws, torch.from_numpy(truth)[None]).temperature
 
-        def estimates(true: np.ndarray, confidence: np.ndarray, is_right: np.ndarray, *doubts: np.ndarray) -> Estimates:
-            aurocs = (jackknife.auroc(units, each, is_right) for each in doubts)
+        def estimates(
+            true: np.ndarray, confidence: np.ndarray, is_right: np.ndarray, *uncertainties: np.ndarray
+        ) -> Estimates:
+            aurocs = (jackknife.auroc(units, each, is_right) for each in uncertainties)
             return {
                 "nll": jackknife.mean(units, log_loss(torch.from_numpy(true)).numpy()),
                 "ece": jackknife.calibration_error(units, confidence, is_right),
@@ -174,8 +176,8 @@ class ClassJudge(Judge):
         present = np.flatnonzero(table.frequency > 0).tolist()
         colours = np.array([view.colour(label) for label in present]) / 255
         for name, values, caption in (
-            ("accuracy", table.accuracy, "The classes that it gets wrong should be those that it doubts."),
-            ("frequency", table.frequency, "Rare classes that it doubts are the ones to label more of."),
+            ("accuracy", table.accuracy, "The classes that it gets wrong should be those that it uncertainties."),
+            ("frequency", table.frequency, "Rare classes that it uncertainties are the ones to label more of."),
         ):
             with chart(charts, f"Each class: uncertainty against {name}", caption, name, doubt) as axes:
                 axes.scatter(values[present], table.uncertainty[present], c=colours)

@@ -24,7 +24,6 @@ from dubito.tasks.views.base import View
 
 
 class ValueJudge(Judge):
-    has_risk = False
     against_draws: ClassVar = {"rmse": "RMSE"}
     wording = Wording(
         rival="the plain model with a fitted variance",

@@ -1,17 +1,28 @@
-"""The record of finished work, from which a killed run resumes and the work of several processes is merged."""
+"""The record of finished work, from which a killed run resumes and the work of several processes is merged.
 
+Work on separate inputs leaves an entry for each. Work that adds up to one state, as in training, leaves snapshots.
+"""
+
+import hashlib
 import json
+import shutil
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dubito.core.files import replacing
+from torch import Tensor
+
+from dubito.checkpoints.folder import MANIFEST, read_folder, write_folder
+from dubito.core.files import replacing, resume_folder
+from dubito.core.processes import Processes
 from dubito.data.files import Input
 
+ENTRIES = ".dubito-journal.jsonl"
 _CHECKSUM = b', "crc": '  # closes a line, since damage inside a number or a text would still be JSON
 
 Row = dict[str, Any]
@@ -47,14 +58,23 @@ class Entry:
         return replace(self, rows=[], finished=False, part=part, is_last=True)
 
 
-class Journal:
-    """Lines of JSON, of which only the places stay in memory. Each process appends to a file of its own.
+@dataclass(frozen=True)
+class Pending:
+    """An input that is still to do, but for the ``done`` parts of a video."""
 
-    A damaged line is as if it had never been written, and ``is_damaged`` tells of it.
+    entry: Entry
+    done: frozenset[int] = frozenset()
+
+
+class Journal:
+    """Each process writes to files of its own in ``folder``, and everything has a checksum.
+
+    Entries are lines of JSON, of which only the places stay in memory. A damaged line is as if it had never been
+    written, and ``is_damaged`` tells of it.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.is_damaged = path, False
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.path, self.is_damaged = folder, folder / ENTRIES, False
         self._places: _Places = {}
         self._lock = threading.Lock()
 
@@ -105,6 +125,18 @@ class Journal:
     def is_finished(self, name: str) -> bool:
         return any(entry.finished and entry.is_last for entry in self.unbroken(name))
 
+    def pending(self, entry: Entry, is_intact: Callable[[Entry], bool] = lambda part: True) -> Pending:
+        """With the parts that were finished from this very version of a video."""
+        parts = (each for each in self.entries(entry.name) if entry.is_video and each.finished)
+        return Pending(entry, frozenset(each.part for each in parts if each.stamp == entry.stamp and is_intact(each)))
+
+    def resume(self, entries: Sequence[Entry]) -> list[Pending]:
+        """What is still to do of ``entries``. What was found for other inputs, or for other versions, is dropped."""
+        stamps = {entry.name: entry.stamp for entry in entries}
+        self.read()
+        self.rewrite(lambda name: all(each.stamp == stamps.get(name) for each in self.entries(name)))
+        return [self.pending(entry) for entry in entries if not self.is_finished(entry.name)]
+
     def count_rows(self, name: str) -> int:
         return sum(len(entry.rows) for entry in self.unbroken(name))
 
@@ -122,8 +154,63 @@ class Journal:
         for path in others:
             path.unlink(missing_ok=True)
 
+    def save(self, values: Mapping[str, Any], tensors: Mapping[str, Tensor], rank: int = 0) -> None:
+        """Replace a process's snapshot. A kill leaves the old one or the new one."""
+        write_folder(self._snapshot(rank).parent, {**values, "crc": _checksum(values)}, tensors)
+
+    def load(self, rank: int = 0) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """A process's snapshot. Damage is a ``ValueError``."""
+        values, tensors = read_folder(self._snapshot(rank).parent)
+        if "crc" in values and values.pop("crc") != _checksum(values):
+            raise ValueError(f"{self._snapshot(rank)} does not match its checksum")
+        return values, tensors
+
+    def saved_ranks(self) -> list[int]:
+        ranks = [0, *sorted(int(each.name) for each in self.folder.glob("*") if each.name.isdecimal())]
+        return [rank for rank in ranks if self._snapshot(rank).is_file()]
+
+    def drop_snapshot(self, rank: int = 0) -> None:
+        self._snapshot(rank).unlink()
+
+    def _snapshot(self, rank: int) -> Path:
+        return self.folder / str(rank or "") / MANIFEST
+
     def _files(self) -> list[Path]:
-        return sorted(self.path.parent.glob(f"{self.path.name}*"))
+        return sorted(self.folder.glob(f"{ENTRIES}*"))
+
+
+@dataclass(frozen=True)
+class Journals:
+    """Those of the unfinished runs towards one file."""
+
+    folder: Path
+    processes: Processes
+
+    def open(self, settings: Callable[[], object]) -> Journal:
+        """``settings`` gives JSON values for all that decides the result. Other runs neither use nor harm this one."""
+        name = self.processes.from_first(lambda: hashlib.sha256(json.dumps(settings()).encode()).hexdigest()[:24])
+        self.processes.check_shared(self.folder)
+        return Journal(self.folder / name)
+
+    def forget(self) -> None:
+        """Once the result is written, there is nothing to resume."""
+        for each in filter(Path.is_dir, self.folder.iterdir()):
+            shutil.rmtree(each, ignore_errors=True)
+
+
+@contextmanager
+def journals_towards(result: Path, processes: Processes) -> Iterator[Journals]:
+    """They lie in a hidden folder beside it. Another run towards the same file is refused meanwhile."""
+    folder = resume_folder(result)
+    with processes.locking(folder, result):
+        yield Journals(folder, processes)
+    if processes.is_first:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _checksum(values: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(values).encode())
 
 
 def _parsed(line: bytes) -> Entry | None:
