@@ -77,7 +77,10 @@ def write_shift(out: Path, points: Sequence[Point], descriptions: Sequence[str],
 
 def _corrupted(example: Example, kind: str, strength: float, rng: np.random.Generator) -> Example:
     corruption, target = CORRUPTIONS[kind], example.target
-    target = target if isinstance(target, int) else corruption.move(target, strength)
+    if isinstance(target, np.ndarray) and target.ndim > 1:
+        is_stack = target.ndim == 3 and target.dtype.kind != "f"  # of a mask for each class
+        moved = [corruption.move(each, strength) for each in (target if is_stack else [target])]
+        target = np.stack(moved) if is_stack else moved[0]
     return replace(example, image=corruption.change(to_float(example.image), strength, rng), target=target)
 
 

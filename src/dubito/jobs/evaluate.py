@@ -2,10 +2,12 @@
 
 import math
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
+from zlib import crc32
+
+import numpy as np
 
 from dubito.checkpoints.journal import Journal, Journals
 from dubito.core.objects import Objects
@@ -62,8 +64,8 @@ def _saved(journal: Journal) -> Iterator[EvalState]:
 def _settings(comparison: Comparison, split: Split) -> list[object]:
     about_data: list[object] = [split.class_names, split.palette, split.class_mapping]
     for record in split.records:
-        # Objects come from files that only their layout knows, so they stand for themselves.
-        target = _digest(split.target_of(record)) if callable(record.target) else record.target
+        # These come from files that only their layout knows, so they stand for themselves.
+        target = split.target_of(record) if callable(record.target) else record.target
         about_data.append([_stamp(record.source), _stamp(target), record.clip, record.time])
     return [fingerprint_of(comparison.predictor), comparison.settings(), about_data]
 
@@ -83,16 +85,18 @@ def _next_save(began: float) -> float:
     return now + max(_SECONDS_BETWEEN_SAVES, 30 * (now - began))
 
 
-def _digest(objects: Objects) -> int:
-    parts = [each.numpy().tobytes() for each in (objects.boxes, objects.labels, objects.crowd)]
-    parts += [repr(crop.box).encode() + crop.pixels.tobytes() for crop in objects.crops or ()]
-    return zlib.crc32(b"".join(parts))
-
-
-def _stamp(place: object) -> object:
-    if not isinstance(place, str | Path) or not Path(place).exists():
-        return place
-    return str(place), Path(place).stat().st_size, Path(place).stat().st_mtime_ns
+def _stamp(source: object) -> object:
+    """JSON values that change with a file or with labels."""
+    if isinstance(source, Objects):
+        crops = [(crop.box, _stamp(crop.pixels)) for crop in source.crops or ()]
+        return [_stamp(each.numpy()) for each in (source.boxes, source.labels, source.crowd)], crc32(
+            repr(crops).encode()
+        )
+    if isinstance(source, np.ndarray):
+        return crc32(source.tobytes())
+    if isinstance(source, str | Path) and Path(source).exists():
+        return str(source), Path(source).stat().st_size, Path(source).stat().st_mtime_ns
+    return str(source)
 
 
 def _continues(before: Record, record: Record, fps: float | None) -> bool:

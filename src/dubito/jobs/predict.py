@@ -246,8 +246,8 @@ class PredictJob(Job):
             return self._view.overlay(to_uint8(pixels), prediction)
         index, axis = len(pixels) // 2, pixels.slice_axis - 3
         if prediction.map_size:
-            doubts = prediction.total.movedim(axis, 0).flatten(1).mean(1)
-            worst = int(doubts.argmax())
-            index = int((worst + 0.5) * len(pixels) / len(doubts))
+            totals = prediction.total.movedim(axis, 0).flatten(1).mean(1)
+            worst = int(totals.argmax())
+            index = int((worst + 0.5) * len(pixels) / len(totals))
             prediction = prediction.map(lambda maps: maps.select(axis, worst))
         return captioned(self._picture(pixels.picture(index), prediction), f"Slice {index} of 0 to {len(pixels) - 1}")
