@@ -85,9 +85,11 @@ SAMPLES = {
 }
 
 
-# The layouts of objects are compared with one another in tests/cli/test_objects.py.
+# For the layouts of objects, see tests/cli/test_objects.py, and for multi-label test_multilabel.py.
 @pytest.mark.parametrize(
-    "layout", [each for each in LAYOUTS if each.task not in ("detection", "instances")], ids=lambda layout: layout.name
+    "layout",
+    [each for each in LAYOUTS if each.task in ("classification", "segmentation", "regression")],
+    ids=lambda layout: layout.name,
 )
 def test_contract(tmp_path, layout):
     files, target, num_classes = SAMPLES[layout.name]

@@ -27,8 +27,10 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
     from dubito.predictor.inputs import read_for
     from dubito.tasks.classes import USUAL_VOID
 
-    if not (data.is_dir() or (data.suffix in (".yaml", ".yml") and data.is_file())):
-        raise DubitoError(f"{data} is not a folder; give the folder that holds the data set, or its YOLO data.yaml.")
+    if not (data.is_dir() or (data.suffix in (".yaml", ".yml", ".csv") and data.is_file())):
+        raise DubitoError(
+            f"{data} is not a folder; give the folder that holds the data set, its YOLO data.yaml or its CSV file."
+        )
     void = getattr(predictor.task, "ignore_index", USUAL_VOID)
     ignore_index = None if void == USUAL_VOID else void  # each layout knows when 255 is void
     open_data = partial(
@@ -52,7 +54,7 @@ def open_for(predictor: "Predictor", data: Path, split: str | None, depth_scale:
     model = ModelClasses.of(predictor, outputs)
     if opened.layout == "camvid" and outputs != len(opened.class_names or ()):
         opened = open_data(num_classes=outputs)
-    if opened.kind.is_per_pixel and ignore_index is not None:
+    if opened.kind.is_per_pixel and not opened.kind.is_multilabel and ignore_index is not None:
         _check_ignore_index(opened, model, ignore_index)
     opened = relabelled(opened, model)
     opened.check(outputs)

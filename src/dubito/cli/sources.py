@@ -35,7 +35,9 @@ def model_files(names: Iterable[str], weights: Path | None) -> Iterator[Path]:
 
 def files_in(split: "Split") -> Iterator[str | Path]:
     """Its images and masks."""
-    places = (each for record in split.records for each in (record.source, record.target))
+    places = (
+        each for record in split.records for each in (record.source, *getattr(record.target, "paths", [record.target]))
+    )
     return (each for each in places if isinstance(each, str | Path))
 
 

@@ -25,14 +25,17 @@ class LabelKind:
     Attributes:
         fewest_classes: Data in which fewer are found, and a model with fewer outputs, still count as having so many.
         has_classes: Whether its labels are classes, which have to be matched to the model's.
-        is_per_image: Each image has one class. Such data is usually stored class by class.
-        is_per_pixel: Each pixel has one class, or none.
+        is_per_image: The classes are those of whole images. Such data is often stored class by class.
+        is_per_pixel: The classes are those of pixels.
         has_objects: Each image has a list of objects. A model may then keep a class for the background.
+        is_multilabel: Each class has a channel of its own; see ``multilabel.py``.
+        made_from: The other kinds of data that can serve as this kind.
     """
 
     fewest_classes = 2
     has_classes = True
-    is_per_image = is_per_pixel = has_objects = False
+    is_per_image = is_per_pixel = has_objects = is_multilabel = False
+    made_from: tuple[str, ...] = ()
 
     def ids_in(self, target: Any) -> np.ndarray:
         """The class of each labelled image, pixel or object in one target."""
@@ -103,6 +106,7 @@ class Masks(LabelKind):
 class Boxes(LabelKind):
     fewest_classes = 1
     has_objects = True
+    made_from = ("instances",)
 
     def ids_in(self, target: Any) -> np.ndarray:
         return target.labels.numpy()
@@ -136,6 +140,7 @@ class InstanceIds(LabelKind):
 
     fewest_classes = 1
     has_classes = False
+    made_from = ("detection",)
 
     def ids_in(self, target: Any) -> np.ndarray:
         return np.zeros(int(target.any()), int)
@@ -151,12 +156,46 @@ class Values(LabelKind):
         return np.zeros(int(np.isfinite(target).any()), int)
 
 
+class Multilabel(LabelKind):
+    fewest_classes = 1
+    is_multilabel = True
+
+    def ids_in(self, target: Any) -> np.ndarray:
+        return np.flatnonzero((target != IGNORE).reshape(len(target), -1).any(1))
+
+    def optional(self, split: "Split", names: Sequence[str], model: "ModelClasses") -> set[int]:
+        return {index for index, name in enumerate(names) if is_void(name) or is_background(name)}
+
+    def in_order(self, split: "Split", names: Sequence[str], model: "ModelClasses") -> list[int]:
+        if all(name.isdecimal() for name in names) and len(names) != model.count:
+            return _within([int(name) - (model.numbering == "reduced") for name in names], model)
+        for skipped in (set(), self.optional(split, names, model)):
+            if len(names) - len(skipped) == model.count:
+                return _counted(len(names), skipped, 0)
+        raise DubitoError(
+            f"The data has {len(names)} classes ({', '.join(names)[:200]}) and the model {model.count}; check that "
+            f"they belong together, or {GIVE_NAMES}."
+        )
+
+
+class ImageLabels(Multilabel):
+    is_per_image = True
+    made_from = ("classification", "detection")
+
+
+class Regions(Multilabel):
+    is_per_pixel = True
+    made_from = ("segmentation", "detection")
+
+
 LABEL_KINDS: dict[str, LabelKind] = {
     "classification": ImageClasses(),
     "segmentation": Masks(),
     "detection": Boxes(),
     "instances": InstanceIds(),
     "regression": Values(),
+    "multilabel_classification": ImageLabels(),
+    "multilabel_segmentation": Regions(),
 }
 
 

@@ -33,10 +33,10 @@ class _Labels:
     def of(self, ours: np.ndarray | int, found_in: str, otherwise: str = "") -> np.ndarray:
         theirs = self._table[np.minimum(ours, len(self.labels))]
         if (theirs == LACKING).any():
-            raise DubitoError(f"{found_in} {self._lacking(int(np.asarray(ours)[theirs == LACKING].min()))}{otherwise}.")
+            raise DubitoError(f"{found_in} {self.lacking(int(np.asarray(ours)[theirs == LACKING].min()))}{otherwise}.")
         return theirs
 
-    def _lacking(self, label: int) -> str:
+    def lacking(self, label: int) -> str:
         name, theirs, taken = self.names[label] if self.names else label, self.model.all_names, set(self.labels)
         free = [each for place, each in enumerate(theirs) if place not in taken and each]
         advice = f"check that model and labels belong together, or {GIVE_NAMES}"
@@ -49,6 +49,8 @@ class _Labels:
 def relabelled(split: Split, model: ModelClasses) -> Split:
     if not split.kind.has_classes:
         return split
+    if split.kind.is_multilabel:
+        return _with_channels(split, model)
     labels, names = model_labels(split, model), names_to_match(split, model)
     lookup = _Labels(labels, names, model)
     if names or labels != list(range(model.count)) or split.kind.has_objects:
@@ -67,6 +69,46 @@ def relabelled(split: Split, model: ModelClasses) -> Split:
         label_names=label_names,
         class_mapping=tuple((name, theirs[label]) for name, label in zip(ours, labels, strict=True) if label in theirs),
     )
+
+
+def _with_channels(split: Split, model: ModelClasses) -> Split:
+    """A class that only the model has is unlabelled, and one that only the data has is left out.
+
+    Where each has a class that the other lacks, the two may be one class under two names, so that is refused.
+    """
+    assert split.channels
+    classes, names = split.channels.classes, names_to_match(split, model)
+    if not names:
+        first = _first_id(len(classes), split.kind.is_per_pixel, model)
+        classes, names = range(first, first + model.count), [str(first + label) for label in range(model.count)]
+        labels = list(range(model.count))
+    else:
+        labels = model_labels(split, model)
+    ours = [labels.index(label) if label in labels else None for label in range(model.count)]
+    strays = {index for index, label in enumerate(labels) if label < 0} - split.kind.optional(split, names, model)
+    if None in ours and strays:
+        raise DubitoError(f"The data has {_Labels(labels, names, model).lacking(min(strays))}.")
+    label_names = tuple("" if index is None else names[index] for index in ours)
+    theirs = dict(enumerate(model.all_names or map(str, range(model.count))))
+    return replace(
+        split,
+        channels=replace(split.channels, classes=[None if index is None else classes[index] for index in ours]),
+        class_names=label_names if split.class_names and all(label_names) else None,
+        palette=None,
+        label_names=label_names,
+        class_mapping=tuple((name, theirs.get(label, "left out")) for name, label in zip(names, labels, strict=True)),
+    )
+
+
+def _first_id(count: int, is_per_pixel: bool, model: ModelClasses) -> int:
+    """Of ``count`` ids without names, that of the model's first class. Masks with one id too many start with none."""
+    first = int(model.numbering == "reduced" or (is_per_pixel and count == model.count + 1))
+    if count > first + model.count or (is_per_pixel and not first and count < model.count):
+        raise DubitoError(
+            f"The labels are numbered from 0 to {count - 1}, and the model has {model.count} classes; name the ids in "
+            "a class table, or if 0 stands for no class, give --label-numbering reduced (label_numbering= in Python)."
+        )
+    return first
 
 
 def _with_labels(split: Split, lookup: _Labels) -> Split:

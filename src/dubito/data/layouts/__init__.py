@@ -8,6 +8,7 @@ from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
 from dubito.data.files import natural_key
 from dubito.data.images import PixelRange
+from dubito.data.label_kinds import LABEL_KINDS, LabelKind
 from dubito.data.layouts import (
     camvid,
     cityscapes,
@@ -15,8 +16,10 @@ from dubito.data.layouts import (
     coco,
     depth_folders,
     instance_folders,
+    label_tables,
     mask_folders,
     mnist,
+    region_folders,
     sunrgbd,
     unusual_names,
     voc,
@@ -25,6 +28,7 @@ from dubito.data.layouts import (
 )
 from dubito.data.layouts.pairing import find_folders
 from dubito.data.layouts.split import Example, Layout, Options, Split
+from dubito.data.multilabel import as_multilabel
 
 __all__ = ["IGNORE", "LAYOUTS", "Example", "Split", "open_split", "split_names", "tasks_in"]
 
@@ -35,6 +39,7 @@ LAYOUTS: tuple[Layout[Any], ...] = (
     voc.LAYOUT,
     camvid.LAYOUT,
     mask_folders.LAYOUT,
+    region_folders.LAYOUT,
     sunrgbd.LAYOUT,
     depth_folders.LAYOUT,
     instance_folders.LAYOUT,
@@ -42,6 +47,7 @@ LAYOUTS: tuple[Layout[Any], ...] = (
     yolo.LAYOUT,
     mnist.LAYOUT,
     class_folders.LAYOUT,
+    label_tables.LAYOUT,
 )
 
 
@@ -57,12 +63,15 @@ def open_split(
     label_numbering: str | None = None,
     num_classes: int | None = None,
 ) -> Split:
-    """One split of the data set at `root`, which may also be a YOLO `data.yaml`. Call its `check` before any long work.
+    """One split of the data set at `root`, which may also be a YOLO `data.yaml` or a CSV file of labels.
+
+    Call its `check` before any long work.
 
     Args:
         split: its name, or None for data that has one split or none.
         default: the split to take if `split` is None and the data is divided.
         task: chooses where there are both masks and depth. Without it, a `depth_scale` chooses depth.
+            `"multilabel_classification"` and `"multilabel_segmentation"` also read class folders, masks and objects.
         ignore_index: a mask id to leave out, beside the layout's own void.
         depth_scale: the stored value of one metre, such as 1000 for millimetres.
         pixel_range: the stored values of black and white in images of over 8 bits.
@@ -87,7 +96,8 @@ def open_split(
     if not opened:
         what = root if split is None else f"Split {split!r} of {root}"
         raise DubitoError(f"{what} is empty. Expected files laid out as {layout.looks_like}.")
-    return replace(opened, pixel_range=pixel_range)
+    opened, kind = replace(opened, pixel_range=pixel_range), task or layout.task
+    return as_multilabel(opened, kind) if LABEL_KINDS[kind].is_multilabel else opened
 
 
 def split_names(root: Path, task: str | None = None) -> list[str | None]:
@@ -114,14 +124,17 @@ def _are_one(first: object, *others: object) -> bool:
 
 
 def _recognise(root: Path, task: str | None) -> tuple[Layout[Any], Any]:
-    other = None
-    is_yaml = root.suffix.lower() in yolo_yaml.SUFFIXES and root.is_file()
-    for layout in [yolo.LAYOUT] if is_yaml else LAYOUTS:
+    other, kind = None, LABEL_KINDS.get(task or "", LabelKind())
+    is_yaml, wanted = root.suffix.lower() in yolo_yaml.SUFFIXES and root.is_file(), (task, *kind.made_from)
+    # Data that was made for multi-label comes before what can be turned into that.
+    layouts = sorted(LAYOUTS, key=lambda layout: layout.task != task) if kind.is_multilabel else LAYOUTS
+    for layout in [yolo.LAYOUT] if is_yaml else [label_tables.LAYOUT] if root.is_file() else layouts:
         # Nearly any tree of images would pass for class folders.
         if layout is class_folders.LAYOUT:
             if other:
                 continue
-            if task != "classification" and (found := _under_unusual_names(root, task)):
+            of_maps = "segmentation" if "segmentation" in wanted else task
+            if "classification" not in wanted and (found := _under_unusual_names(root, of_maps)):
                 return found
         if not (splits := layout.find(root)):
             continue
@@ -131,11 +144,12 @@ def _recognise(root: Path, task: str | None) -> tuple[Layout[Any], Any]:
             and depth_folders.holds_fractions(next(iter(splits.values())))
         ):
             return depth_folders.LAYOUT, splits
-        if task in (None, layout.task) or {task, layout.task} == {"detection", "instances"}:
+        if task is None or layout.task in wanted:
             return layout, splits
         other = other or layout
     if other:
         advice = "; images and their masks go in folders named images and masks" * (other is class_folders.LAYOUT)
+        advice += "; for several labels at once, give --multilabel" * LABEL_KINDS[other.task].is_multilabel
         raise DubitoError(
             f"{root} holds {other.task} data ({other.name}), not {task}. Check the task and path{advice}."
         )

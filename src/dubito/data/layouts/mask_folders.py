@@ -8,8 +8,8 @@ from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
 from dubito.data.class_names import is_background, is_void
 from dubito.data.layouts.class_tables import Row, find_table, read_table
-from dubito.data.layouts.listing import images_in
-from dubito.data.layouts.pairing import MASK_FOLDERS, Folders, find_folders, pair
+from dubito.data.layouts.listing import folders_in, images_in
+from dubito.data.layouts.pairing import MASK_FOLDERS, Folders, find_folders, has_split_names, pair
 from dubito.data.layouts.split import Layout, Options, Record, Split
 from dubito.data.masks import MAX_ID, VOC_COLOURS, Colour, MaskReader
 
@@ -22,7 +22,16 @@ _TABLES = (
 
 
 def find(root: Path) -> dict[str | None, Folders]:
-    return {name: each for name, each in find_folders(root, MASK_FOLDERS).items() if not _holds_objects(each.targets)}
+    found = find_folders(root, MASK_FOLDERS).items()
+    return {name: each for name, each in found if not (_holds_objects(each.targets) or holds_classes(each))}
+
+
+def holds_classes(folders: Folders) -> bool:
+    """Whether the masks lie in a folder for each class, and not in folders like those of the images."""
+    below, first = folders_in(folders.targets), next(images_in(folders.targets), None)
+    if first is None or has_split_names(below) or not below.keys().isdisjoint(folders_in(folders.images)):
+        return False
+    return all(mask.parent != folders.targets for mask in images_in(folders.targets))
 
 
 def _holds_objects(folder: Path) -> bool:
@@ -113,6 +122,13 @@ def _colours(rows: Sequence[Row], ids: Iterable[int]) -> dict[Colour, int]:
     listed = [row.colour for row in rows]
     own = {colour: number for colour, number in zip(listed, ids, strict=True) if colour and listed.count(colour) == 1}
     return own or VOC_COLOURS
+
+
+def binary_reader(masks: list[Path], options: Options) -> MaskReader:
+    """For the masks of one class: black and white, or else 0 and 1 with 255 for unlabelled."""
+    if _white_is_the_object(MaskReader(None, VOC_COLOURS), masks, options.ignore_index):
+        return _black_and_white(0, VOC_COLOURS, options)
+    return MaskReader({0: 0, 1: 1}, VOC_COLOURS, ignore=(VOID, options.ignore_index))
 
 
 def _black_and_white(black: int, colours: dict[Colour, int], options: Options) -> MaskReader:

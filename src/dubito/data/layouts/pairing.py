@@ -94,6 +94,19 @@ def pair(
     `images` and `targets` narrow the folders down to some of their files.
     """
     images = list(images_in(folders.images) if images is None else images)
+    target_of = targets_by_image(folders, images, targets)
+    if lonely := [image for image in images if image not in target_of]:
+        raise DubitoError(
+            f"{lonely[0]} has no mask or depth map of the same name in {folders.targets} "
+            f"({len(lonely)} of {len(images)} images have none). Add it, or move the image away."
+        )
+    return [Record(str(image), target_of[image]) for image in images]
+
+
+def targets_by_image(
+    folders: Folders, images: Sequence[Path], targets: Iterable[Path] | None = None
+) -> dict[Path, Path]:
+    """For those of the images that have a target."""
     by_name = {_name(image, folders.images, _IMAGE_AFFIX): image for image in images}
     by_name |= {_name(image, folders.images): image for image in images}
     target_of: dict[Path, Path] = {}
@@ -105,12 +118,7 @@ def pair(
         if image in target_of:
             raise DubitoError(f"{target_of[image]} and {target} both belong to {image}. Keep one of them.")
         target_of[image] = target
-    if lonely := [image for image in images if image not in target_of]:
-        raise DubitoError(
-            f"{lonely[0]} has no mask or depth map of the same name in {folders.targets} "
-            f"({len(lonely)} of {len(images)} images have none). Add it, or move the image away."
-        )
-    return [Record(str(image), target_of[image]) for image in images]
+    return target_of
 
 
 def bare_name(path: Path, folder: Path) -> tuple[str, ...]:

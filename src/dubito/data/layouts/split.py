@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -14,10 +14,8 @@ from dubito.data.files import is_nifti
 from dubito.data.images import PixelRange, read_header
 from dubito.data.label_kinds import LABEL_KINDS, LabelKind
 from dubito.data.masks import Colour, align, tally
+from dubito.data.multilabel import Channels
 from dubito.data.volumes import Volume, is_volume, laid_like, read_pixels, slice_axis_of, volume_size
-
-if TYPE_CHECKING:
-    from dubito.core.objects import Objects
 
 Place = TypeVar("Place")
 
@@ -27,7 +25,7 @@ class Example:
     """An image as `read_image` gives it, or the voxels of a volume or of one slice, and its target.
 
     `target` is a class index, (H, W) int64 ids with `IGNORE` where ignored, or (H, W) float32 metres with
-    NaN where missing; `Objects`; or a dict for several tasks.
+    NaN where missing; `Objects`; a dict for several tasks; or for multi-label (C,) or (C, H, W) of 0, 1 and `IGNORE`.
     Frames of one video share a `clip`, and `time` is in seconds.
     """
 
@@ -42,12 +40,12 @@ class Example:
 class Record:
     """An example before it is read. `source` is the image's path, unless `pixels` are already at hand.
 
-    A `target` that is a function gives the objects of an image of that upright (H, W) size. `layer` picks one
-    slice of a volume.
+    A `target` that is a function gives the objects or regions of an image of that upright (H, W) size, and a tuple
+    has a mark for each class. `layer` picks one slice of a volume.
     """
 
     source: str
-    target: "int | Path | Callable[[tuple[int, int]], Objects]"
+    target: int | tuple[int, ...] | Path | Callable[[Any], Any]
     clip: str | None = None
     time: float | None = None
     pixels: np.ndarray | None = None
@@ -66,6 +64,7 @@ class Split:
         is_depth: Whether a regression's targets are metres from the camera, and not values of another kind.
         class_mapping: Once it is matched to a model, each of the data's classes beside the model's.
         label_names: Likewise, what the data calls each of the model's classes.
+        channels: For multi-label, what turns each target into a channel for each class.
     """
 
     layout: str
@@ -81,6 +80,7 @@ class Split:
     is_depth: bool = False
     class_mapping: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     label_names: tuple[str, ...] | None = field(default=None, repr=False)
+    channels: Channels | None = field(default=None, repr=False)
     _last_volume: dict[str, tuple[Volume, Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -97,7 +97,7 @@ class Split:
         record = self.records[index]
         if record.layer is not None:
             volume, target = self._volume_of(record)
-            image, target = volume[record.layer], target.take(record.layer, volume.slice_axis)
+            image, target = volume[record.layer], target.take(record.layer, volume.slice_axis - 3)
         else:
             pixels = read_pixels(record.source if record.pixels is None else record.pixels, self.pixel_range)
             image, target = pixels.voxels if isinstance(pixels, Volume) else pixels, self.target_of(record)
@@ -107,7 +107,8 @@ class Split:
         """With each volume as its slices, for a 2-D model. They count as one clip, since they are not independent."""
 
         def slices(record: Record) -> list[Record]:
-            if record.pixels is not None or not isinstance(record.target, Path) or not is_volume(record.source):
+            is_map = isinstance(record.target, Path) or self.kind.is_per_pixel
+            if record.pixels is not None or not is_map or not is_volume(record.source):
                 return [record]
             count = volume_size(record.source)[slice_axis_of(record.source)]
             return [replace(record, clip=record.source, layer=layer) for layer in range(count)]
@@ -146,18 +147,14 @@ class Split:
         return max(highest + 1, self.kind.fewest_classes)
 
     def target_of(self, record: Record) -> Any:
-        header = _header(record.source) if record.pixels is None else None
-        if isinstance(record.target, int):
-            return record.target
-        assert header is not None
-        if callable(record.target):
-            (height, width), _ = header
-            return record.target((height, width))
-        assert self.read_target is not None
-        target = self.read_target(record.target)
-        if is_nifti(record.source) and is_nifti(record.target):
-            target = laid_like(target, record.target, record.source)
-        return align(target, *header, image=record.source, path=record.target)
+        if isinstance(record.target, Path):
+            assert self.read_target is not None
+            target: Any = read_aligned(self.read_target, record.target, record.source)
+        else:
+            # The header is read even where the size is not needed, so that `check` finds a damaged image.
+            size = _header(record.source)[0] if record.pixels is None else None
+            target = record.target(size) if callable(record.target) else record.target
+        return self.channels(target) if self.channels else target
 
     def _volume_of(self, record: Record) -> tuple[Volume, Any]:
         if record.source not in self._last_volume:
@@ -181,6 +178,14 @@ class Split:
                 f"{from_one * int(ids.max() == limit)}if that id means unlabelled, give it as the ignore index."
             )
         return np.flatnonzero(np.bincount(ids)).tolist()
+
+
+def read_aligned(read: Callable[[Path], np.ndarray], path: Path, source: str) -> np.ndarray:
+    """The map in a file, lying as the image or volume `source` does."""
+    header, target = _header(source), read(path)
+    if is_nifti(source) and is_nifti(path):
+        target = laid_like(target, path, source)
+    return align(target, *header, image=source, path=path)
 
 
 def _header(source: str) -> tuple[tuple[int, ...], int]:
