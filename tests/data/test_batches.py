@@ -7,6 +7,7 @@ import torch
 
 import dubito
 from dubito.core.batches import Batch, batches_of
+from dubito.tasks import TASKS
 
 IMAGES, LABELS = torch.zeros(3, 3, 4, 4), torch.tensor([1, 0, 1])
 MASKS = torch.ones(3, 4, 4, dtype=torch.long)
@@ -72,7 +73,7 @@ def test_the_task_chooses_between_a_mask_and_depth():
     batch = {"image": IMAGES, "mask": MASKS, "depth": torch.full((3, 4, 4), 5.0)}
     model = torch.nn.Conv2d(3, 1, 1, bias=False)
     assert dubito.evaluate(dubito.wrap(model, "regression", "none"), [batch])["rmse"] == pytest.approx(5)
-    assert only(batch).for_task("segmentation").targets is MASKS
+    assert TASKS["segmentation"]().labels(only(batch)) is MASKS
 
 
 def test_tensor_subclasses_become_plain():

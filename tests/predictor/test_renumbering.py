@@ -5,7 +5,7 @@ from torch import nn
 
 import dubito
 from dubito.core.prediction import ClassPrediction
-from dubito.tasks.targets import LabelCheck
+from dubito.tasks.label_check import LabelCheck
 
 
 def brightest_channel(classes, task, method="none"):

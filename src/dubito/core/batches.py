@@ -70,12 +70,6 @@ class Batch:
         lists = {name: [each[index] for index in picked] for name, each in lists.items() if each is not None}
         return self.map(lambda values: values[picked], **lists)
 
-    def for_task(self, task: str) -> "Batch":
-        """With the one kind of targets that the task of this name takes."""
-        if self.depth is None:
-            return self
-        return replace(self, targets=self.depth if task == "regression" else self.targets, depth=None)
-
     def labels(self) -> Tensor:
         if self.targets is None:
             raise DubitoError("A batch holds images but no targets; give batches of (images, targets).")

@@ -59,17 +59,17 @@ class Prediction:
         return tuple(self.shape[2:]) if len(self.shape) >= 4 else ()
 
     def scores(self) -> dict[str, Tensor]:
-        """Every measure of doubt that it has, by name. The first is the best guide to errors."""
+        """Every measure of uncertainty that this prediction has, by name. The first is the best guide to errors."""
         names = ("risk", "total", "aleatoric", "epistemic", "novelty")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def image_scores(self) -> dict[str, Tensor]:
-        """(B,) the mean of each of ``scores`` over an image, but for novelty, which has its own."""
+        """(B,) the mean of each of ``scores`` over each image. For novelty it is ``image_novelty``."""
         means = {name: values.reshape(len(values), -1).mean(1) for name, values in self.scores().items()}
         return means if self.image_novelty is None else means | {"novelty": self.image_novelty}
 
     def with_added(self, **added: Any) -> Self:
-        """With fields that nothing else derives from, so that what was already derived is kept."""
+        """A copy with these fields set. Cached properties are kept, so none of them may depend on these fields."""
         other = copy.copy(self)
         vars(other).update(added)
         return other

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from dubito.core.augmentation import Augmentation
 from dubito.core.batches import Batch
+from dubito.core.errors import DubitoError
 from dubito.core.evidence import Cells, Evidence
-from dubito.core.maps import Maps, cropped, unpadded_size
+from dubito.core.maps import Maps, cropped, nearest, unpadded_size
 from dubito.core.prediction import Prediction
 from dubito.core.summary import Summary
 
@@ -38,9 +39,9 @@ class Noise(Protocol):
 
 @dataclass(frozen=True)
 class Sampling:
-    """What a posterior is told about one forward pass.
+    """The settings of one forward pass, as a posterior gets them.
 
-    It must get every random tensor from ``inject``: that is how an engine learns what the noise reaches.
+    The posterior must get every random tensor from ``inject``, so that the engine can see what the noise reaches.
     """
 
     seed: int
@@ -58,11 +59,11 @@ class Site:
 
 
 FindSites = Callable[["Posterior"], Sequence[Site]]
-"""Costs one pass, and lists the sites of a candidate."""
+"""Lists the sites at which a posterior's noise would enter the model. Each call costs one pass."""
 
 
 class Posterior:
-    """What varies between draws. It knows nothing of tasks.
+    """A method of uncertainty: it says what varies between draws, and works for any task.
 
     Each is a frozen dataclass whose fields are its options, as JSON values, and ``learned``, which ``fit`` fills.
     """
@@ -76,12 +77,12 @@ class Posterior:
 
     @property
     def distinct_draws(self) -> int | None:
-        """Their number, if it is finite."""
+        """The number of different draws, if it is finite, as for an ensemble."""
         return None
 
     @property
     def basis(self) -> Tensor | None:
-        """For a closed form, the ``basis`` of the maps that the model gives while it is active."""
+        """For a method that gives one Gaussian in place of draws, the ``basis`` of that Gaussian; see ``Maps``."""
         return None
 
     @property
@@ -101,22 +102,22 @@ class Posterior:
         return False
 
     def placed(self, model: nn.Module, find_sites: FindSites) -> "Posterior":
-        """This posterior with its sites decided."""
+        """This posterior, with the modules at which its noise enters decided."""
         return self
 
-    def fitted(self, context: "FitContext") -> "Posterior":
+    def fitted(self, fit: "FitContext") -> "Posterior":
         """This posterior, or a better one, after learning from data."""
         return self
 
     def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
-        """A context in which one call of ``model`` is one draw. That is a shadow, which it may hook and change."""
+        """A context in which each call of ``model`` is one draw. ``model`` is a stand-in that may be changed."""
         raise NotImplementedError
 
 
 class Task:
-    """What one output means. A frozen dataclass of JSON values that knows nothing of methods.
+    """What a model's output means. Each task is a frozen dataclass of JSON values, and works with any method.
 
-    One that ``has_likelihood`` also defines all from ``targets`` on, which the methods that learn need.
+    A task that ``has_likelihood`` also defines the methods from ``targets`` on, which ``fit`` needs to learn weights.
     """
 
     name: ClassVar[str]
@@ -127,7 +128,7 @@ class Task:
     """Whether its results vary in number and order, so that they make no fixed graph and cannot be smoothed."""
     takes_tiles: ClassVar[bool] = False
     tiles_large_inputs: ClassVar[bool] = False
-    """Whether it does so unasked, which is safe only if a pixel's answer needs no far context."""
+    """Whether very large inputs are tiled by default, which is safe only if a pixel needs no distant context."""
 
     def view(self) -> "View":
         """How its predictions are drawn and written to files."""
@@ -142,7 +143,7 @@ class Task:
         raise NotImplementedError
 
     def calibration(self) -> "Calibration":
-        """One that changes nothing."""
+        """The calibration that ``calibrate`` starts from. It leaves predictions as they are."""
         raise NotImplementedError
 
     def call(self, model: nn.Module, images: Tensor) -> object:
@@ -164,7 +165,7 @@ class Task:
         raise NotImplementedError
 
     def decode(self, selected: Maps) -> Maps:
-        """What this task's summary adds: logits for classes."""
+        """Draws in the form that this task's summary takes, such as logits for classes."""
         raise NotImplementedError
 
     def summary(self, decoded: Maps, variance: bool) -> Summary:
@@ -176,11 +177,11 @@ class Task:
         raise NotImplementedError
 
     def allowed(self, augmentation: Augmentation, channels: int | None) -> Augmentation:
-        """As much of it as ``undone`` can undo, for a map of so many ``channels`` or else for another output."""
+        """The part of an augmentation that ``undone`` can reverse. ``channels`` is None unless the output is a map."""
         return augmentation
 
     def undone(self, decoded: Maps, flip: bool, view: Size, padded: Size, size: Size) -> Maps:
-        """Draws for an input of ``size``, from those for a ``view`` of it that the model got ``padded``."""
+        """Map draws back to an input of ``size``, which had been resized to ``view``, maybe flipped, and ``padded``."""
         if not self.is_dense(decoded.shape[1:], (1, 1, *padded)):
             return decoded
         maps = cropped(decoded.whole(), kept := unpadded_size(decoded.shape[3:], padded, view))
@@ -191,12 +192,25 @@ class Task:
         """Refuse a result that cannot be what the user meant."""
 
     def uncalibrated(self, prediction: Any) -> Prediction:
-        """As users get it before ``calibrate``."""
+        """The prediction that users get while there is no calibration."""
         return prediction
 
-    def lined_up(self, batch: Batch, prediction: Prediction) -> Batch:
-        """With its targets checked, in the form that metrics read, and at the size of the prediction."""
-        raise NotImplementedError
+    def labels(self, batch: Batch) -> Tensor:
+        """The targets that it reads, as the user gave them."""
+        return batch.labels()
+
+    def checked_targets(self, batch: Batch, prediction: Any) -> Any:
+        """In the form that metrics read. Only targets read from files may have another size than the prediction."""
+        given, expected, axes = self.labels(batch), prediction.total.shape, len(prediction.map_size)
+        targets = self.targets(given.to(prediction.total.device), prediction.shape)
+        resizable = batch.sources is not None and axes and targets.shape[:-axes] == expected[:-axes]
+        if targets.shape != expected and not resizable:
+            raise DubitoError(f"The targets have shape {tuple(given.shape)}; for these images, give {tuple(expected)}.")
+        return targets
+
+    def lined_up(self, batch: Batch, prediction: Any) -> Batch:
+        """The batch with ``checked_targets``, at the size of the prediction."""
+        return replace(batch, targets=nearest(self.checked_targets(batch, prediction), prediction.map_size))
 
     def class_map(self, batch: Batch, prediction: Any) -> Tensor | None:
         """(B, *) the one class of each pixel, by the labels or else by the model. None if pixels have no such thing."""
@@ -211,7 +225,7 @@ class Task:
         raise NotImplementedError
 
     def curvature_root(self, selected: Tensor, vectors: Tensor) -> Tensor:
-        """L times ``vectors`` along axis 1, where L L^T is the Fisher information of each output."""
+        """For Laplace: L times ``vectors`` along axis 1, where L L^T is the Fisher information of each output."""
         raise NotImplementedError
 
     def predictive_nll(self, prediction: Any, targets: Tensor) -> Tensor | None:
@@ -228,7 +242,7 @@ class Task:
         return self
 
     def divergence(self, student: Prediction, teacher: Prediction) -> Tensor:
-        """How far apart the two are in all but their epistemic uncertainty, in about nats."""
+        """The distillation loss, in about nats. It compares everything but the epistemic uncertainty."""
         raise NotImplementedError
 
 
@@ -257,15 +271,18 @@ class Signal:
 
 
 class CachedBatch(Protocol):
-    """One batch, of which only what the noise reaches is run again. Maps are read on a sparse grid of pixels."""
+    """A training batch whose frozen trunk has run once, so that only the trained layers run again.
+
+    Maps and their targets are read on a sparse grid of pixels.
+    """
 
     @property
     def targets(self) -> Tensor:
-        """On that grid. Where there is a ``teacher``, they are its epistemic uncertainty."""
+        """The labels on the grid, or in distillation the teacher's epistemic uncertainty."""
 
     @property
     def teacher(self) -> Prediction:
-        """Its prediction on that grid."""
+        """In distillation, the teacher's prediction on the grid."""
 
     @property
     def pixels(self) -> int | None:
@@ -304,7 +321,7 @@ class FitContext(Protocol):
 
     @property
     def task(self) -> Task:
-        """With its noise level, once there are labels."""
+        """The task. For regression, its noise level is estimated from the held-out labels."""
 
     def note(self, text: str) -> None:
         """Tell the user what was chosen."""
@@ -323,9 +340,9 @@ class FitContext(Protocol):
         """As many batches as fit in memory, for repeated use. ``model`` is a changed copy to run instead."""
 
     def nll(self, draws: Sequence[Maps], targets: Sequence[Tensor]) -> float:
-        """Of the prediction from some cached batches' stacked outputs."""
+        """The NLL of the prediction that these draws make, with one ``Maps`` for each cached batch."""
 
     def score(self, posterior: Posterior, *, quick: bool = False) -> Score: ...
 
     def apart(self) -> "FitContext":
-        """The same data, with nothing held out that is also trained on."""
+        """A copy whose training data leaves out the held-out examples, for a fair comparison of methods."""

@@ -9,7 +9,7 @@ from dubito.core.errors import DubitoError
 from dubito.metrics import kendall_tau, ranking_iou
 from dubito.metrics.tally import Floats, Mergeable
 from dubito.tasks.judges.base import ImageScores, Step
-from dubito.tasks.targets import LabelCheck
+from dubito.tasks.label_check import LabelCheck
 from dubito.video.flicker import Flicker
 
 _RANKING_PERCENTS = (10, 30, 50, 70)

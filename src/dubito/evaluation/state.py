@@ -14,7 +14,7 @@ from dubito.evaluation.scorecard import Scorecard
 from dubito.metrics.tally import Mergeable
 from dubito.report.page import embedded
 from dubito.tasks.judges.pixels import PixelSample
-from dubito.tasks.targets import LabelCheck
+from dubito.tasks.label_check import LabelCheck
 from dubito.video.flicker import Flicker
 
 _SAMPLE_VALUES, _SHOWN = 6_000_000, 6

@@ -19,7 +19,7 @@ from dubito.core.seeds import generator
 from dubito.engines.cached_forward import CachedForward
 from dubito.engines.forward import Forward
 from dubito.predictor.pipeline import Pipeline
-from dubito.tasks.targets import LabelCheck, targets_at_working_size
+from dubito.tasks.label_check import LabelCheck
 
 MEMORY = 2**31  # bytes, for all the cached batches of one run
 _GRID_POINTS = 8192
@@ -74,7 +74,7 @@ class GridBatchMaker:
             taught = _taught(teacher, batch.images, outline).map(lambda values: on_grid(values, grid).clone())
         else:
             self.label_check.see(batch, outline)
-        targets = taught.epistemic if taught else on_grid(targets_at_working_size(task, batch, outline), grid)
+        targets = taught.epistemic if taught else on_grid(task.lined_up(batch, outline).labels(), grid)
         pixels = int(np.prod([each.step for each in grid])) if is_dense else None
         return GridBatch(
             CachedForward(forward, record), forward.images.shape[2:], grid, targets.clone(), taught, pixels

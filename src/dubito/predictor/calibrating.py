@@ -13,7 +13,7 @@ from dubito.core.errors import DubitoError
 from dubito.predictor.pipeline import Pipeline
 from dubito.predictor.sampled_draws import sampled_draws
 from dubito.predictor.tiling import TiledBatches
-from dubito.tasks.targets import LabelCheck
+from dubito.tasks.label_check import LabelCheck
 
 _DEFAULT_COVERAGE = 0.9
 

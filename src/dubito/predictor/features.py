@@ -16,7 +16,7 @@ from dubito.predictor.request import Request
 from dubito.predictor.tiling import TiledBatches
 from dubito.signals.learning import TileFeatures
 from dubito.signals.origins import Origins
-from dubito.tasks.targets import LabelCheck
+from dubito.tasks.label_check import LabelCheck
 
 _SEEDS = 16
 

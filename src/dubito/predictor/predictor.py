@@ -29,8 +29,8 @@ class Predictor(Pipeline):
     """A model with uncertainty. Make one with ``dubito.wrap`` or ``dubito.load``.
 
     Attributes:
-        model: The plain module.
-        asked_task: The task with the options that were given; ``task`` adds what the model itself shows.
+        model: Your module, unchanged.
+        task: What the output means, with what dubito has seen of the model. ``asked_task`` has only your options.
         preprocess: What ``predict`` does to an image before the model sees it.
         tile: The size of the overlapping tiles that a larger input is cut into.
         class_names: One name for each class, if they are known.
@@ -53,15 +53,15 @@ class Predictor(Pipeline):
         seed: int = 0,
         on_progress: Report = lambda title, done, total: None,
     ) -> Self:
-        """Learn the posterior and the novelty score. The model stays as it is, and on an error so does the predictor.
+        """Learn the method's weights, if it has any, and the novelty score. An error leaves the predictor as it was.
 
         Args:
             train: Batches of (images, targets). Images alone are enough for dropout, ``distill`` and given ensembles.
-            val: Held-out batches for every choice; without them, a slice of ``train`` serves.
-            novelty: Without it, the posterior alone is learned, which saves a pass over the data.
+            val: Held-out batches, on which settings and the novelty threshold are chosen. By default part of ``train``.
+            novelty: Give False to learn only the method, which saves a pass over the data.
             false_alarm_rate: The share of familiar images that may pass the novelty threshold.
             seed: Fixes the noise of training.
-            on_progress: Told the name of each long step, and how much of it is done.
+            on_progress: Called with the name of each long step, the work done, and the total.
         """
         fresh = fitted(
             self._without_stale_parts(), train, val, false_alarm_rate if novelty else None, seed, on_progress
@@ -79,7 +79,7 @@ class Predictor(Pipeline):
                 coverage and no risk.
             coverage: For conformal sets, masks and intervals. A set too small for it is refused. By default
                 it is 0.9, or there are none if the set is too small.
-            held_out: False for images that the model may have trained on. They can only add to the doubt.
+            held_out: Give False for images that the model may have trained on. They can only raise the uncertainty.
         """
         if self.is_fitted:
             self.check_model()
@@ -98,7 +98,7 @@ class Predictor(Pipeline):
         Args:
             source: A video file, a camera's number, or an iterable of frames.
             fps: The rate of an iterable. Files and cameras have their own times.
-            options: Those of ``start_stream``.
+            options: The options of ``start_stream``.
         """
         stream = self.start_stream(fps=fps, **options)
         if isinstance(source, int):  # reading ahead would make a live picture late
@@ -120,7 +120,7 @@ class Predictor(Pipeline):
         Args:
             smooth: ``"flow"``, ``"rta"``, ``"ta"``, ``"ema"``, ``"none"``, or a ``Smoothing``.
             fps: For frames that come without a time.
-            flow: In place of OpenCV's DIS.
+            flow: Your own optical flow, in place of OpenCV's DIS.
             samples: Draws for each smoothed frame. By default four if they are cheap, else about one.
         """
         return Stream(self, smoothing_named(smooth), fps, flow, Request(seed, samples, variance))

@@ -13,7 +13,6 @@ from dubito.core.prediction import Prediction
 from dubito.core.reservoir import Reservoir
 from dubito.core.seeds import generator
 from dubito.predictor.pipeline import Pipeline
-from dubito.tasks.targets import targets_at_working_size
 
 _PIXELS_AN_IMAGE, _VALUES_KEPT = 2048, 24_000_000
 
@@ -56,6 +55,6 @@ def _sampled(
         return maps
 
     prediction, _ = predictor.with_signals(call, predictor.summarise(call, map(sample, predictor.draw(call))).result())
-    targets = targets_at_working_size(predictor.task, batch, prediction)
+    targets = predictor.task.lined_up(batch, prediction).labels()
     seen(prediction, targets)
     return Maps(torch.cat([each.values for each in groups]), basis=groups[0].basis), on_grid(targets, grid)

@@ -32,7 +32,7 @@ PRECISIONS = ("float32", "bfloat16")
 
 
 class PredictorState:
-    """``Predictor`` describes the attributes."""
+    """The base of ``Pipeline`` and ``Predictor``, whose docstring describes the attributes."""
 
     calibration: Calibration | None = None
     signals: Sequence[Signal] = UNFITTED

@@ -49,7 +49,7 @@ class _Job:
 
 
 class Stream:
-    """It owns all its state, so any number of streams can share a predictor.
+    """Predicts for the frames of one video, and smooths them over time. Several streams can share a predictor.
 
     A frame with no usable past (the first, or one after a cut, a gap or a change of size or weights) gets all the
     predictor's draws, exactly as ``predict`` would give it.
@@ -82,12 +82,12 @@ class Stream:
         return self._job_for(self._read(frame), time, resize=True).run()
 
     def step(self, images: Tensor, time: float | None = None) -> Prediction:
-        """The same for the tensor that the model takes, a batch of one."""
+        """Like ``push``, for a frame that is already the model's input tensor: a batch of one."""
         prediction = self._job(images, time, ()).run()
         return prediction.resized(prediction.size_for(images.shape[2:])) if prediction.map_size else prediction
 
     def reset(self) -> None:
-        """Forget the past, as at a cut."""
+        """Forget the earlier frames, as at a cut between scenes."""
         self._smoother = None
 
     def push_all(self, frames: Iterable[tuple[ImageSource, float | None]], resize: bool = True) -> Iterator[Any]:

@@ -23,7 +23,6 @@ from dubito.nn.losses import bounded, class_nll, noisy_logit_nll
 from dubito.tasks.judges.classes import ClassJudge
 from dubito.tasks.objectives.classes import ClassObjective, SegmentationObjective
 from dubito.tasks.outputs import check_names, pick_tensor, refuse_query_masks
-from dubito.tasks.targets import targets_at_working_size
 from dubito.tasks.views.classes import ClassView
 
 _SUM_SLACK, _TINY = 0.02, 1e-30
@@ -105,9 +104,6 @@ class ClassTask(Task):
 
     def check(self, prediction: Prediction, class_names: Sequence[str] | None) -> None:
         check_names(class_names, prediction.shape[1], least=2)  # one name may stand for a one-logit model
-
-    def lined_up(self, batch: Batch, prediction: Prediction) -> Batch:
-        return replace(batch, targets=targets_at_working_size(self, batch, prediction))
 
     def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
         """(B, *) ids, with IGNORE where there is none."""

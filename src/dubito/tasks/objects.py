@@ -15,7 +15,7 @@ from dubito.core.errors import DubitoError
 from dubito.core.float64 import near_float64
 from dubito.core.maps import Maps
 from dubito.core.modules import is_torchvision_detector
-from dubito.core.objects import SURE, ObjectPrediction
+from dubito.core.objects import SURE, ObjectPrediction, Objects
 from dubito.core.observations import PATCH, Candidates, ObjectSummary
 from dubito.core.protocols import Size, Task
 from dubito.nn.model_list import ModelList
@@ -24,7 +24,6 @@ from dubito.tasks.detectors import exclusive, stacked, torchvision_candidates
 from dubito.tasks.judges.objects import ObjectJudge
 from dubito.tasks.objectives.objects import InstanceObjective, ObjectObjective
 from dubito.tasks.outputs import check_names, named_tensors, pick_tensor
-from dubito.tasks.targets import beside_truth
 from dubito.tasks.views.objects import ObjectView
 
 _OUTPUTS = ("logits", "sigmoid_logits", "embeddings")
@@ -33,7 +32,7 @@ _ROUNDING = 0.01
 
 @dataclass(frozen=True)
 class ObjectTask(Task):
-    """It reads torchvision's detectors, and models that return one of these.
+    """Reads torchvision's detectors, and any model whose output has one of these forms.
 
     - ``logits`` (B, N, ·) and ``pred_boxes``, as in transformers.
     - ``boxes`` (B, N, 4) in pixels, ``probs`` (B, N, C), and maybe ``box_stds`` of centre and size.
@@ -182,8 +181,23 @@ class ObjectTask(Task):
     def uncalibrated(self, prediction: ObjectPrediction) -> ObjectPrediction:
         return with_usual_spread(prediction)
 
-    def lined_up(self, batch: Batch, prediction: Any) -> Batch:
-        return replace(batch, objects=[truth for _, truth in beside_truth(prediction, batch)])
+    def checked_targets(self, batch: Batch, prediction: ObjectPrediction) -> Sequence[Objects]:
+        """A map of instance ids stands for objects of the only class."""
+        truths, classes = batch.objects, prediction.shape[1]
+        if truths is None:
+            ids = batch.labels()
+            if ids.ndim != 3 or ids.is_floating_point() or classes > 2:
+                raise DubitoError(
+                    f"The targets are a tensor of shape {tuple(ids.shape)}; give each image a dict of boxes and "
+                    "labels, or for a model with one class (B, H, W) instance ids."
+                )
+            truths = [Objects.from_ids(each.cpu(), classes - 1) for each in ids]  # of two, the first is the background
+        if len(truths) != (images := prediction.batch_size):
+            raise DubitoError(f"A batch has {images} images and {len(truths)} targets; give one for each.")
+        return truths
+
+    def lined_up(self, batch: Batch, prediction: ObjectPrediction) -> Batch:
+        return replace(batch, objects=self.checked_targets(batch, prediction))
 
     def each_draw(self, decoded: Maps) -> Tensor:
         raise DubitoError("Draws of objects differ in number, so they cannot be kept; leave draws=True out.")

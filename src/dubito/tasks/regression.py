@@ -21,7 +21,6 @@ from dubito.nn.losses import bounded, regression_nll
 from dubito.tasks.judges.values import ValueJudge
 from dubito.tasks.objectives.values import ValueObjective
 from dubito.tasks.outputs import FIRST_THAT_FITS, named_tensors, pick_tensor
-from dubito.tasks.targets import targets_at_working_size
 from dubito.tasks.views.values import ValueView
 
 _NOISE_NAMES, _MEAN_NAMES = re.compile("var|sigma|std|unc|noise|scale"), re.compile("mean|mu|loc|pred|depth")
@@ -113,8 +112,8 @@ class Regression(Task):
         scale = min(augmentation.scale, 1 / augmentation.scale)
         return Augmentation(augmentation.flip and is_one_map, scale, keeps_size=True)
 
-    def lined_up(self, batch: Batch, prediction: Prediction) -> Batch:
-        return replace(batch, targets=targets_at_working_size(self, batch, prediction))
+    def labels(self, batch: Batch) -> Tensor:
+        return batch.labels() if batch.depth is None else batch.depth
 
     def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
         """Shaped like the means, with NaN where there is none."""

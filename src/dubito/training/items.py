@@ -11,6 +11,7 @@ from torch.utils.data import Subset, default_collate
 from dubito.core.batches import batches_of
 from dubito.core.errors import DubitoError, first_line
 from dubito.data.layouts import Example
+from dubito.tasks import TASKS
 
 Item = Example | Callable[[np.random.Generator], Example] | tuple[Tensor, Any] | Mapping[str, Any]
 """An example, a function that makes a fresh one each epoch, or the model's own input with its target."""
@@ -60,7 +61,7 @@ def _from_mapping(item: Mapping[str, Any], index: int, label_kind: str | None) -
             f"Example {index} makes no batch ({first_line(error)[:80]}); give (image, target)."
         ) from error
     batch = next(batches_of([collated]))
-    target = batch.for_task(label_kind).labels()[0] if label_kind else 0
+    target = TASKS[label_kind]().labels(batch)[0] if label_kind else 0
     return batch.images[0], target, batch.clips[0] if batch.clips else None
 
 

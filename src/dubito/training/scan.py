@@ -18,7 +18,7 @@ from dubito.core.prediction import Prediction
 from dubito.core.processes import Processes
 from dubito.core.protocols import Task
 from dubito.tasks.classes import USUAL_VOID
-from dubito.tasks.targets import LabelCheck, checked_targets
+from dubito.tasks.label_check import LabelCheck
 from dubito.training.items import Name, origin_of
 from dubito.training.samples import PlainBatches, Sample, Samples, readers
 
@@ -103,7 +103,7 @@ def _read(samples: Samples, outlines: Outlines, indices: Sequence[int], name: st
             for head, (task, outline) in outlines.items():
                 batch = Batch(sample.image[None], sample.targets[head][None], [f"Example {index}"], [entry.clip])
                 try:
-                    targets = checked_targets(task, batch, outline)
+                    targets = task.checked_targets(batch, outline)
                 except DubitoError as error:
                     raise DubitoError(f"Example {index} of the {name}: {error}") from error
                 found.check.see(batch, outline)

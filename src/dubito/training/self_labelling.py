@@ -13,7 +13,6 @@ from dubito.core.labels import known
 from dubito.core.prediction import ClassPrediction
 from dubito.core.seeds import generator
 from dubito.predictor.predictor import Predictor
-from dubito.tasks.targets import checked_targets
 
 
 def entropy_threshold(predictor: Predictor, val: Iterable[Any], accuracy: float = 0.95) -> float:
@@ -26,7 +25,7 @@ def entropy_threshold(predictor: Predictor, val: Iterable[Any], accuracy: float 
     doubts, hits = [], []
     for batch in batches_of(val):
         prediction = _classified(predictor, batch.images)
-        targets = checked_targets(predictor.task, batch, prediction)
+        targets = predictor.task.checked_targets(batch, prediction)
         doubts.append(prediction.total[known(targets)])
         hits.append((prediction.labels == targets)[known(targets)])
     levels, order = torch.cat(doubts).sort()

@@ -13,7 +13,6 @@ from dubito.metrics.tally import Floats
 from dubito.report.charts import Chart
 from dubito.report.verdict import Baseline, Figures, Finding, Wording
 from dubito.tasks.judges.pixels import PixelSample
-from dubito.tasks.targets import checked_targets
 from dubito.tasks.views.base import View
 from dubito.video.motion import Motion
 
@@ -105,7 +104,7 @@ class Judge:
 
     def aligned(self, batch: Batch, prediction: Any) -> tuple[Any, Any]:
         """The prediction at the size of the batch's targets, and those targets."""
-        targets = checked_targets(self.task, batch, prediction)
+        targets = self.task.checked_targets(batch, prediction)
         return prediction.resized(targets.shape[-len(prediction.map_size) :]), targets
 
     def example(self, prediction: Any, index: int) -> Any:

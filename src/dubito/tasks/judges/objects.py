@@ -23,7 +23,6 @@ from dubito.report.verdict import Baseline, Figures, Finding, Wording, than
 from dubito.tasks.detectors import own_thresholds
 from dubito.tasks.judges.base import ImageScores, Judge, Step
 from dubito.tasks.judges.pixels import PixelSample
-from dubito.tasks.targets import beside_truth
 from dubito.tasks.views.base import View
 
 _MARGINS = {"auroc_confidence": 0.005, "ece": -0.01, "box_nll": -0.02, "map": 1e-3}
@@ -45,7 +44,7 @@ class ObjectJudge(Judge):
 
     def aligned(self, batch: Batch, prediction: ObjectPrediction) -> tuple[ObjectPrediction, list[Objects]]:
         """Each truth has a size of its own, so the prediction is resized only in ``update``."""
-        return prediction, [truth for _, truth in beside_truth(prediction, batch)]
+        return prediction, self.task.checked_targets(batch, prediction)
 
     def example(self, prediction: ObjectPrediction, index: int) -> ObjectPrediction:
         return prediction[index]

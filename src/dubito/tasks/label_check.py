@@ -1,16 +1,14 @@
-"""Lining a batch's targets up with its prediction."""
+"""Refusing labels that do not mean what they would be read as."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
-from dubito.core.maps import nearest
-from dubito.core.objects import ObjectPrediction, Objects
+from dubito.core.objects import ObjectPrediction
 from dubito.core.prediction import ClassPrediction, Prediction
-from dubito.core.protocols import Task
 from dubito.tasks.renumbering import described, likely_renumbering, remedy
 from dubito.tasks.votes import Vote, class_votes, object_votes
 
@@ -37,13 +35,13 @@ class LabelCheck:
         """A prediction that holds one value everywhere, and so no opinion, serves to check the masks."""
         if isinstance(prediction, ObjectPrediction) and batch.objects is not None and not batch.defines_classes:
             self._about = prediction.shape[1], "objects", batch.label_names
-            for found, truth in beside_truth(prediction, batch):
-                self._add(object_votes(found, truth))
+            for index, truth in enumerate(batch.objects[: prediction.batch_size]):
+                self._add(object_votes(prediction[index].resized(truth.size), truth))
         if not isinstance(prediction, ClassPrediction) or batch.targets is None:
             return
         targets = batch.targets.squeeze(1) if batch.targets.ndim == len(prediction.shape) else batch.targets
         if targets.ndim != len(prediction.shape) - 1 or len(targets) != prediction.shape[0] or not targets.numel():
-            return  # checked_targets says what is wrong
+            return  # the task says what is wrong
         if prediction.map_size and prediction.shape[1] == 2:
             self._see_masks(targets, batch.clips or [None] * len(targets))
         if any(prediction.probs.stride()) and not batch.defines_classes:
@@ -86,40 +84,3 @@ class LabelCheck:
                 "Some masks hold 0 and 1, others 0 and 255, and none has both; if 255 is the object, pass (masks > 0) "
                 "as the targets, and if it is unlabelled, put -1 in its place."
             )
-
-
-def checked_targets(task: Task, batch: Batch, prediction: Prediction) -> Tensor:
-    """In the form that metrics read. Only those read from files may have another size than the prediction."""
-    batch = batch.for_task(task.label_kind)
-    targets, expected = (
-        task.targets(batch.labels().to(prediction.total.device), prediction.shape),
-        prediction.total.shape,
-    )
-    axes = len(prediction.map_size)
-    resizable = batch.sources is not None and axes and targets.shape[:-axes] == expected[:-axes]
-    if targets.shape != expected and not resizable:
-        raise DubitoError(
-            f"The targets have shape {tuple(batch.labels().shape)}; for these images, give {tuple(expected)}."
-        )
-    return targets
-
-
-def targets_at_working_size(task: Task, batch: Batch, prediction: Prediction) -> Tensor:
-    targets = checked_targets(task, batch, prediction)
-    return nearest(targets, prediction.map_size)
-
-
-def beside_truth(prediction: ObjectPrediction, batch: Batch) -> Iterator[tuple[ObjectPrediction, Objects]]:
-    """Each image's objects at the size of its truth. A map of instance ids stands for objects of the only class."""
-    truths, classes = batch.objects, prediction.shape[1]
-    if truths is None:
-        ids = batch.labels()
-        if ids.ndim != 3 or ids.is_floating_point() or classes > 2:
-            raise DubitoError(
-                f"The targets are a tensor of shape {tuple(ids.shape)}; give each image a dict of boxes and labels, or "
-                "for a model with one class (B, H, W) instance ids."
-            )
-        truths = [Objects.from_ids(each.cpu(), classes - 1) for each in ids]  # of two, the first is the background
-    if len(truths) != prediction.batch_size:
-        raise DubitoError(f"A batch has {prediction.batch_size} images and {len(truths)} targets; give one for each.")
-    return ((prediction[index].resized(truth.size), truth) for index, truth in enumerate(truths))
