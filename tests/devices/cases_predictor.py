@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import dubito
 from dubito.training.self_labelling import entropy_threshold, self_labelled
 
-DRAW_NOTHING_TO_FIT = ("none", "dropout")
+DRAW_NOTHING_TO_FIT = ("none", "dropout", "tta")
 MAPS = batches("segmentation")
 
 
@@ -42,6 +42,7 @@ def whole_life(task, method, device, data_on="cpu"):
         ("segmentation", "dropout"),
         ("classification", "laplace"),
         ("regression", "sgld"),
+        ("multilabel_segmentation", "tta"),
     ),
 )
 def test_a_whole_life(agrees, run_on, device, task, method):

@@ -10,6 +10,7 @@ from torch import nn
 import dubito
 
 TARGET_SHAPES = {"classification": (4,), "segmentation": (4, 32, 32), "vector": (4, 3), "regression": (4, 3, 32, 32)}
+TARGET_SHAPES["multilabel_segmentation"] = (4, 3, 32, 32)
 METHODS = {
     "none": {},
     "dropout": {},
@@ -23,6 +24,7 @@ METHODS = {
     "sgld": {"steps": 8, "members": 2},
     "swag": {"steps": 8},
     "distill": {"steps": 3},
+    "tta": {},
     "hmc": {"steps": 4, "members": 2, "chains": 2, "leapfrogs": 2},
     "auto": {"methods": ["laplace", "dropout"]},
 }
@@ -53,7 +55,7 @@ def net(task, outputs=3):
 def batches(task, seed=0, device="cpu"):
     source, shape = torch.Generator().manual_seed(seed), TARGET_SHAPES[task]
     images, targets = torch.randn(3, 4, 3, 32, 32, generator=source), torch.rand(3, *shape, generator=source)
-    targets = targets if task in ("vector", "regression") else (3 * targets).long()
+    targets = targets if task in ("vector", "regression") else ((2 if "multi" in task else 3) * targets).long()
     return [(each.to(device), target.to(device)) for each, target in zip(images, targets, strict=True)]
 
 
