@@ -32,9 +32,11 @@ METHODS = {
     "ensemble": {"steps": 2},
     "bootstrap": {"steps": 2},
     "sgld": {"steps": 64},
+    "swag": {"steps": 25},
     "bbb": {"steps": 2},
     "laplace": {"prior_precision": "evidence"},
     "distill": {"steps": 2},
+    "tta": {},
 }
 INTERFACES = ("python", "peer", "command", "onnx")
 _COMMAND_SECONDS, _FEWEST_FILES, _MOST_FILES = 2.0, 16, 100
@@ -47,6 +49,16 @@ class Case:
     create: Callable[[], nn.Module]
     sizes: tuple[tuple[int, int], ...]
     classes: int | None
+    multilabel: bool = False
+
+    @property
+    def name(self) -> str:
+        return "multilabel" if self.multilabel else self.create.__name__
+
+    def takes(self, method: str) -> bool:
+        if self.multilabel:
+            return method == "dropout"
+        return self.classes is not None or method in ("dropout", "tta")
 
     def predictor(self, method: str, device: str) -> dubito.Predictor:
         torch.manual_seed(0)
@@ -55,7 +67,8 @@ class Case:
             warmed_up(model.backbone, model.transform(list(torch.randn(2, 3, *self.sizes[0])))[0].tensors)
         else:
             warmed_up(model)
-        predictor = dubito.wrap(model.to(device), self.create.__name__, method, **METHODS[method])
+        options = METHODS[method] | ({"multilabel": True} if self.multilabel else {})
+        predictor = dubito.wrap(model.to(device), self.create.__name__, method, **options)
         if predictor.is_ready:
             return predictor
         images = torch.randn(20, 3, 64, 64)
@@ -65,10 +78,11 @@ class Case:
 
 
 CASES = {
-    case.create.__name__: case
+    case.name: case
     for case in (
         Case(untuned.classification, ((160, 160), (600, 600)), 1000),
         Case(untuned.segmentation, ((128, 160), (512, 704)), 19),
+        Case(untuned.segmentation, ((128, 160), (512, 704)), 19, multilabel=True),
         Case(untuned.regression, ((128, 160), (512, 704)), 0),
         Case(untuned.detection, ((384, 512),), None),
         Case(untuned.instances, ((384, 512),), None),
@@ -79,7 +93,7 @@ CASES = {
 def peer_of(predictor: dubito.Predictor) -> tuple[str, Method] | None:
     """The fastest library that has the method. Its weights are not fitted, which does not change its cost."""
     method, task, model = predictor.posterior.name, predictor.task.name, Logits(predictor.model)
-    if not predictor.task.has_likelihood or method == "distill" or (method, task) == ("laplace", "regression"):
+    if not predictor.task.has_likelihood or method in ("distill", "tta") or (method, task) == ("laplace", "regression"):
         return None
     if method in ("dropout", "concrete"):
         return "baal", baal(model)
@@ -137,7 +151,7 @@ def rows(case: Case, method: str, through: list[str], device: str) -> Iterator[l
         ]
         plain, ours = map(statistics.median, zip(*turns, strict=True))
         cells = dict.fromkeys(("peer", "command", "start", "onnx"), "")
-        if "peer" in through and (peer := peer_of(predictor)):
+        if "peer" in through and not case.multilabel and (peer := peer_of(predictor)):
             theirs = seconds(peer[1], shape, device, 3 if plain < 0.05 else 1)
             cells["peer"] = f"{theirs / plain:.1f} ({peer[0]})"
         with tempfile.TemporaryDirectory() as folder:
@@ -147,7 +161,7 @@ def rows(case: Case, method: str, through: list[str], device: str) -> Iterator[l
             if "onnx" in through and predictor.task.has_likelihood:
                 cells["onnx"] = f"{seconds(through_onnx(predictor, size, Path(folder)), shape, 'cpu', 3) / plain:.2f}"
         yield [
-            predictor.task.name,
+            case.name,
             method,
             "x".join(map(str, size)),
             f"{plain * 1e3:.0f}",
@@ -165,7 +179,7 @@ def main() -> None:
     print("| Task | Method | Input | Plain pass, ms | Python | Fastest peer | Command | Its start, s | ONNX |")
     print("|---" * 9 + "|")
     for case in map(CASES.__getitem__, arguments.tasks):
-        for method in (each for each in arguments.methods if case.classes is not None or each == "dropout"):
+        for method in filter(case.takes, arguments.methods):
             for row in rows(case, method, arguments.through, arguments.device):
                 print("|", " | ".join(row), "|", flush=True)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.distributions import Categorical
 from torch.testing import assert_close
 
-from dubito.core.maps import Maps, Resize, resized
+from dubito.core.maps import Maps, resized
 from dubito.core.prediction import resize_maps
 from dubito.core.summary import ClassSummary, RegressionSummary
 
@@ -74,30 +74,6 @@ def test_regression_spread_survives_a_large_mean(seed, cut):
     second.add(Maps(means[cut:]))
     first.merge(second)
     assert_close(first.result().epistemic, means.double().var(0, correction=0).float(), atol=5e-3, rtol=0)
-
-
-@given(
-    st.tuples(st.integers(1, 30), st.integers(1, 50)),
-    st.tuples(st.integers(1, 120), st.integers(1, 300)),
-    st.sampled_from([("bilinear", False), ("bilinear", True), ("bicubic", False), ("nearest", None), None]),
-)
-def test_tiles_equal_whole_resized_maps(source, size, mode):
-    values = torch.randn(3, 2, 4, *source, generator=torch.Generator().manual_seed(0))
-    maps = Maps(values, (Resize((size[0] // 2 + 1, size[1] // 2 + 1), *mode),) if mode else ()).resized(size)
-    assembled = torch.full(maps.shape, math.nan)
-    for region, tile in maps.tiles():
-        assembled[:, *region] = tile
-    assert_close(assembled, maps.whole(), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("scale", [1, 10, 1000])
-def test_enlarging_inside_the_summary_equals_enlarging_first(scale):
-    logits = scale * torch.randn(4, 1, 5, 9, 11, generator=torch.Generator().manual_seed(0))
-    maps = Maps(logits).resized((70, 200))
-    summary = ClassSummary(maps.shape[1:], LIKE)
-    summary.add(maps)
-    found, expected = summary.result(), class_summary(maps.whole()).result()
-    assert_close((found.probs, found.epistemic), (expected.probs, expected.epistemic), atol=3e-6 * scale, rtol=0)
 
 
 @given(st.tuples(st.integers(1, 40), st.integers(1, 40)))

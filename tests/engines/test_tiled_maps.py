@@ -1,13 +1,17 @@
-"""The compiled loop against the formulas on whole tensors."""
+"""The summary's fast forms against the formulas on whole tensors."""
+
+import math
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.testing import assert_close
 
 from dubito.core.maps import Maps, Resize
 from dubito.core.summary import ClassSummary
 from dubito.engines import fused
+from dubito.engines.tiled_maps import TiledMaps
 
 SIDES = st.tuples(st.integers(2, 12), st.integers(2, 12))
 SIZES = st.tuples(st.integers(1, 70), st.integers(1, 300))
@@ -46,3 +50,31 @@ def test_it_takes_large_linear_enlargements_only():
     assert not fused.suits(Maps(values, (Resize((360, 480), "bicubic"),)))
     with fused.switched(False):
         assert not fused.suits(Maps(values).resized((360, 480)))
+
+
+@given(
+    st.tuples(st.integers(1, 30), st.integers(1, 50)),
+    st.tuples(st.integers(1, 120), st.integers(1, 300)),
+    st.sampled_from([("bilinear", False), ("bilinear", True), ("bicubic", False), ("nearest", None), None]),
+)
+def test_tiles_equal_whole_resized_maps(source, size, mode):
+    values = torch.randn(3, 2, 4, *source, generator=torch.Generator().manual_seed(0))
+    maps = TiledMaps(values, (Resize((size[0] // 2 + 1, size[1] // 2 + 1), *mode),) if mode else ()).resized(size)
+    assembled = torch.full(maps.shape, math.nan)
+    for region, tile in maps.tiles():
+        assembled[:, *region] = tile
+    assert_close(assembled, maps.whole(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [Maps, TiledMaps])
+@pytest.mark.parametrize("size", [(9, 11), (70, 200)])
+@pytest.mark.parametrize("scale", [1, 10, 1000])
+def test_enlarging_inside_the_summary_equals_enlarging_first(kind, size, scale):
+    logits = scale * torch.randn(4, 1, 5, 9, 11, generator=torch.Generator().manual_seed(0))
+    probs = Maps(logits[:, :, :4].double()).resized(size).whole().softmax(2)
+    summary = ClassSummary((1, 5, *size), logits, variance=True)
+    summary.add(kind(logits.index_fill(2, torch.tensor(4), -math.inf)).resized(size))
+    out = summary.result()
+    found = out.probs[:, :4], out.class_variance[:, :4], out.aleatoric
+    expected = probs.mean(0), probs.var(0, correction=0), torch.special.entr(probs).sum(2).mean(0)
+    assert_close(found, expected, atol=3e-6 * scale, rtol=0, check_dtype=False)

@@ -146,6 +146,14 @@ def test_bytes_of_any_size_give_what_predict_gives(path, quick_fits):
         assert_matches({name: each[1:] for name, each in found.items()}, predictor.predict(pixels[1].numpy()))
 
 
+def test_labels_follow_the_resized_maps_for_any_task(path):
+    predictor = dubito.wrap(nets.segmenter(), "segmentation", samples=2, size=(20, 24), multilabel=True)
+    assert dubito.export(predictor, path, preprocess=True) == CLASSES
+    found = outputs_of(path, pixels := photos(1, 40, 96))
+    assert found.pop("labels").equal(found["probs"] > 0.5)
+    assert_matches(found, predictor.predict(pixels[0].numpy()))
+
+
 def test_the_default_graph_resizes_all_but_the_models_own_input(path):
     hints = Hints(preprocess=Preprocess((16, 16), crop=0.8))
     predictor = dubito.wrap(nets.classifier(), "classification", samples=2, hints=hints)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 _DEPTH = 4
+_STARTING = threading.Lock()
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -19,7 +20,7 @@ Result = TypeVar("Result")
 @contextmanager
 def workers(count: int, cores_each: int) -> Iterator[ThreadPoolExecutor]:
     """Threads in which torch uses only ``cores_each``: its own threads spin, and stall when others have the cores."""
-    cores, started = torch.get_num_threads(), threading.Barrier(count)
+    started = threading.Barrier(count)
 
     def take_share() -> None:
         torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
@@ -27,8 +28,11 @@ def workers(count: int, cores_each: int) -> Iterator[ThreadPoolExecutor]:
         started.wait()
 
     with ThreadPoolExecutor(count) as pool:
-        wait([pool.submit(take_share) for _ in range(count)])
-        torch.set_num_threads(cores)  # running threads keep their own number; this is the default for new ones
+        # Setting a thread's number also sets that of all new threads. A spare thread reads that, and puts it back.
+        with _STARTING, ThreadPoolExecutor(1) as spare:
+            default = spare.submit(torch.get_num_threads).result()
+            wait([pool.submit(take_share) for _ in range(count)])
+            spare.submit(torch.set_num_threads, default)
         yield pool
 
 

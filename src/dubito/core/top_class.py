@@ -20,7 +20,6 @@ def top_class(probs: Tensor) -> tuple[Tensor, Tensor]:
     """
     if (
         is_intercepted()  # a recording for export needs one operation in place of the loop
-        or torch.compiler.is_compiling()
         or probs.device.type != "cpu"
         or probs.dtype not in (torch.float32, torch.float64)
         or probs.stride(1) == 1

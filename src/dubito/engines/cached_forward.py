@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from dubito.core.errors import ModelError
+from dubito.core.errors import ModelError, first_line
+from dubito.core.fallbacks import log_fallback
 from dubito.core.maps import Maps
 from dubito.core.protocols import Noise
 from dubito.engines.forward import Forward
@@ -40,16 +41,19 @@ class CachedForward:
             try:
                 return Maps(tape.play(lambda slot: value_of(tape.noises[slot]))[None], tape.resizes)
             except Diverged:
-                pass
+                log_fallback("Some steps of fitting run the whole model", "its code branches on what is learned")
         assert self._forward
         return Maps(self._forward.differentiable(value_of)[None])
 
 
 def _recorded(forward: Forward) -> Tape | None:
+    recorder = _TrainingRecorder()
     try:
-        forward(0, recorder := _TrainingRecorder())
-    except ModelError:
-        return None
+        forward(0, recorder)
+    except ModelError as error:
+        recorder.obstacle = f"it cannot be recorded ({first_line(error.__cause__ or error)})"
+    if recorder.obstacle:
+        log_fallback(f"Every step of fitting runs the whole {type(forward.model).__name__}", recorder.obstacle)
     return recorder.tape and resizes_deferred(recorder.tape)
 
 

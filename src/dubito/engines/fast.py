@@ -12,8 +12,8 @@ from dubito.core.fallbacks import log_fallback
 from dubito.core.maps import Maps
 from dubito.core.torch_internals import quiet_vmap
 from dubito.engines.agreement import agrees
-from dubito.engines.forward import Forward
-from dubito.engines.plain import PlainEngine
+from dubito.engines.forward import Forward, Observer
+from dubito.engines.plain import further_draws
 from dubito.engines.recorder import Recorder
 from dubito.engines.rewrite import optimised
 from dubito.engines.sites import is_one_layer
@@ -39,6 +39,7 @@ class _Plan:
     tape: Tape | None
     operations: int = 0
     obstacle: str | None = None
+    used_generator: bool = True
     reruns: list[int] = field(default_factory=list)
 
 
@@ -80,12 +81,14 @@ class FastEngine:
             first, tape = _record(forward, recorder)
         except ModelError as error:
             obstacle = f"it cannot be recorded ({first_line(error.__cause__ or error)})"
-            return _Plan(Maps(forward(0)[None]), None, obstacle=obstacle)
+            output = forward(0, plain := Observer())
+            return _Plan(Maps(output[None]), None, obstacle=obstacle, used_generator=plain.used_generator)
         program = tape and hash((forward.samples > 1, *(step.op for step in tape.steps)))
         fault = self._faults[program] if program in self._faults else self._check(program, first, tape, forward)
         if fault == _MISMATCH:
             first = Maps(forward(0)[None])
-        return _Plan(first, None if fault else tape, recorder.operations, recorder.obstacle or fault)
+        obstacle_or_fault = recorder.obstacle or fault
+        return _Plan(first, None if fault else tape, recorder.operations, obstacle_or_fault, recorder.used_generator)
 
     def _check(self, program: object, first: Maps, tape: Tape | None, forward: Forward) -> str | None:
         """A blank or broken input proves nothing, so then the next is checked too."""
@@ -104,7 +107,9 @@ def _as_computed(plan: _Plan, forward: Forward) -> Iterator[Maps]:
         yield first
     del first
     draws = range(start, forward.samples)
-    yield from replayed(tape, forward, draws, plan.reruns.append) if tape else PlainEngine().draws(forward, 1)
+    yield from (
+        replayed(tape, forward, draws, plan.reruns.append) if tape else further_draws(forward, plan.used_generator)
+    )
 
 
 def _record(forward: Forward, recorder: Recorder) -> tuple[Maps, Tape | None]:

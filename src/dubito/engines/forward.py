@@ -24,7 +24,9 @@ class NoNoise(DubitoError):
 
 
 class Observer:
-    """Watches one pass. This one sees nothing."""
+    """Watches one pass. This one only notes whether the model drew random numbers of its own."""
+
+    used_generator = False
 
     def watching(self, model: nn.Module) -> AbstractContextManager[object]:
         """Around the call of ``model``, which is the shadow."""
@@ -41,7 +43,8 @@ class Observer:
         """``value`` is about to enter the model."""
 
     def saw_output(self, output: Tensor, used_generator: bool) -> None:
-        """The pass has ended; ``used_generator`` if the model drew random numbers of its own."""
+        """The pass has ended."""
+        self.used_generator = used_generator
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Forward:
     Attributes:
         captures: They read features in draw 0.
         margins: What the model's map lacks around its input.
-        weights: How the shadow gets the model's. They can be shared once it is known not to write to them.
+        weights: Whether the shadow shares the model's weights, which is safe once it is known not to write to them.
         one_by_one: Run each image alone, where the noise would otherwise depend on its place in the batch.
     """
 
@@ -89,8 +92,8 @@ class Forward:
     weights: Weights = "copied"
     one_by_one: bool = False
 
-    def __call__(self, draw: int, observer: Observer | None = None) -> Tensor:
-        """The (B, K, *) output of one draw."""
+    def __call__(self, draw: int, observer: Observer | None = None, *, intercept: bool = True) -> Tensor:
+        """The (B, K, *) output of one draw. Only if its operations are intercepted can they be watched and seeded."""
         watcher, met = observer or Observer(), []
 
         def inject(noise: Noise) -> Tensor:
@@ -111,10 +114,10 @@ class Forward:
                     for capture in captures:
                         stack.enter_context(capture.watching(model, self.images, joined=index > 0))
                     stack.enter_context(watcher.watching(model))
-                    generators = stack.enter_context(seeded_operations(watcher.run, self.seed, draw))
+                    generators = intercept and stack.enter_context(seeded_operations(watcher.run, self.seed, draw))
                     outputs.append(self._selected(model, images[index : index + 1] if models[1:] else images, inject))
                     output = _joined(outputs) if index == len(models) - 1 else images
-                used_generator |= generators.were_used
+                used_generator |= bool(generators and generators.were_used)
             watcher.saw_output(output, used_generator)
         if self.posterior.stochastic and not met:
             raise NoNoise("The model met no noise on this input; choose other sites with where=.")

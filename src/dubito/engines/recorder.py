@@ -60,7 +60,7 @@ class Recorder(Observer):
         self.noises[self._new_slot(value)] = noise
 
     def saw_output(self, output: Tensor, used_generator: bool) -> None:
-        slot = self._slot(output)
+        slot, self.used_generator = self._slot(output), used_generator
         if used_generator:
             self.obstacle = "the model draws random numbers of its own"
         if self.obstacle is None:

@@ -1,10 +1,10 @@
 """Enlarging, softmax and entropy of many draws in one compiled loop, which keeps every value in the cache."""
 
-from contextlib import suppress
-
 import numba
 import numpy as np
 from numpy import float32, uint64
+
+from dubito.core.fallbacks import log_fallback
 
 _BITS_PER_NAT, _FEWEST_BITS = float32(1 / np.log(2)), float32(-1e30)
 _FLOOR = float32(-100)  # bits below the largest logit, past which a weight counts for nothing
@@ -92,8 +92,10 @@ def add_softmaxes(
             entropy[y, x] = np.log(products[y, x]) + entropy[y, x] / _BITS_PER_NAT
 
 
-with suppress(RuntimeError):  # with no folder to write to, each process compiles it afresh
+try:
     add_softmaxes.enable_caching()
+except RuntimeError:
+    log_fallback("The summary's loop is compiled in each process", "Numba has no folder to write to")
 # Once, for logits in any layout.
 add_softmaxes.compile("void(f4[:, :, :, :], i4[::1], f4[:, ::1], i4[::1], f4[:, ::1], f4[:, :, ::1], f4[:, ::1])")
 add_softmaxes.disable_compile()

@@ -57,5 +57,7 @@ def check_outputs(outputs: list[Tensor], expected: Mapping[str, Tensor]) -> None
 
 
 def _share_wrong(found: Tensor, wanted: Tensor) -> float:
-    limit = _TOLERANCE * float(wanted.abs().max()) + 1e-5 if wanted.is_floating_point() else 0
+    if not wanted.is_floating_point():
+        return float((found != wanted).double().mean())
+    limit = _TOLERANCE * float(wanted.abs().max()) + 1e-5
     return float(((found - wanted).abs() > limit).double().mean())
