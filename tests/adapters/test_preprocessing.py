@@ -146,15 +146,30 @@ def test_a_processor_that_is_not_followed_needs_a_size_for_files(tmp_path, task,
     dubito.wrap(model, method="none", size=(32, 32)).predict(photo())
 
 
-def test_independent_labels_are_no_classes():
+def test_independent_labels_get_a_sigmoid_each():
     model = tiny_model(num_labels=3, problem_type="multi_label_classification")
-    for given, task in [(model, None), (model, "classification"), ([tiny_model(num_labels=3), model], None)]:
-        with pytest.raises(dubito.DubitoError, match="multi-label"):
-            dubito.wrap(given, task)
+    mine = type("Mine", (type(model),), {"__module__": "mine"})(model.config)
+    for given, task in [(model, None), (model, "classification"), (mine, "classification")]:
+        assert dubito.wrap(given, task).task.name == "multilabel_classification"
+    assert dubito.wrap(model, multilabel=False).task.name == "classification"
+    with pytest.raises(dubito.DubitoError, match="only some of these models"):
+        dubito.wrap([tiny_model(num_labels=3), model])
     assert (
         dubito.wrap(tiny_model(num_labels=1, problem_type="multi_label_classification")).task.name == "classification"
     )
     assert dubito.wrap(tiny_model(num_labels=1, problem_type="regression")).task.name == "regression"
+
+
+@pytest.mark.parametrize(
+    ("classes", "activation", "is_multilabel"), [(3, "sigmoid", True), (1, "sigmoid", False), (3, None, False)]
+)
+def test_an_smp_model_with_several_sigmoids_is_multilabel(classes, activation, is_multilabel):
+    smp = pytest.importorskip("segmentation_models_pytorch")
+    model = smp.Unet("tu-test_resnet", encoder_weights=None, classes=classes, activation=activation).eval()
+    images = torch.randn(1, 3, 32, 32)
+    out = dubito.wrap(model, method="none")(images)
+    assert isinstance(out, dubito.MultiLabelPrediction) == is_multilabel
+    assert not is_multilabel or torch.allclose(out.probs, model(images), atol=1e-5)
 
 
 @pytest.mark.parametrize("task", [None, "segmentation", "instances"])

@@ -43,6 +43,7 @@ class detection(nn.Module):
         return [found | {"scores": 0.5 + each.mean().sigmoid()[None] / 2} for each in self.scores(images)]
 
 instances = detection
+multilabel_classification, multilabel_segmentation = classification, segmentation
 """
 OPTIONS = {"detection": "--classes 1", "instances": "--classes 1"}
 
@@ -55,6 +56,7 @@ class LogDepth(Regression):
 
 
 def write_example(kind, seed):
+    kind = kind.removeprefix("multilabel_")  # class folders and masks are read as one-hot
     image, ids = scene(seed), np.zeros((24, 32), np.uint8)
     ids[:16, : 15 + seed % 2] = 1
     save(f"data/{seed % 3 if kind == 'classification' else 'images'}/{seed}.png", image)

@@ -42,15 +42,20 @@ def hints_of(model: nn.Module) -> Hints:
     if isinstance(model, ModelList):
         return hints_of(model[0])
     library = _library_of(model)
-    return adapter(library).hints(model) if library else Hints()
+    if library:
+        return adapter(library).hints(model)
+    return Hints(options={"multilabel": True}) if _is_multilabel(model) else Hints()  # the user's own subclass
 
 
 def check_task(model: nn.Module, task: str | None) -> None:
     """Refuse a model whose library says that its outputs do not mean what ``task`` reads in them."""
-    for each in model if isinstance(model, ModelList) else [model]:
-        # A subclass with a forward pass of its own may return anything.
-        if _library_of(getattr(each, "forward", None)) == "transformers":
-            _transformers().check_task(each, task)
+    members = list(model) if isinstance(model, ModelList) else [model]
+    for each in filter(_runs_transformers, members):
+        _transformers().check_task(each, task)
+    if len(set(map(_is_multilabel, members))) > 1:
+        raise DubitoError(
+            "The configs of only some of these models say that they are multi-label; give models of one kind."
+        )
 
 
 def library_of_folder(folder: Path) -> str | None:
@@ -120,6 +125,15 @@ def build(architecture: dict[str, Any]) -> nn.Module:
             return builder.build(architecture["config"]).eval()
     except Exception as error:
         raise DubitoError(f"Cannot build the saved architecture ({first_line(error)}); pass it as model=.") from error
+
+
+def _runs_transformers(model: nn.Module) -> bool:
+    """A subclass with a forward pass of its own may return anything, so its config says nothing of that."""
+    return _library_of(getattr(model, "forward", None)) == "transformers"
+
+
+def _is_multilabel(model: nn.Module) -> bool:
+    return _runs_transformers(model) and _transformers().is_multilabel(model)
 
 
 def _transformers() -> Any:

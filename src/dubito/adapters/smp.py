@@ -30,10 +30,12 @@ def create_like(folder: Path) -> nn.Module:
 
 
 def hints(model: nn.Module) -> Hints:
-    ends_in_probs = any(
-        isinstance(module, (nn.Sigmoid, nn.Softmax)) for module in getattr(model, "segmentation_head", model).modules()
-    )
-    return Hints("segmentation", outputs="probs" if ends_in_probs else None)
+    head = list(getattr(model, "segmentation_head", model).modules())
+    has_sigmoid, has_softmax = (any(isinstance(each, kind) for each in head) for kind in (nn.Sigmoid, nn.Softmax))
+    classes = [each.out_channels for each in head if isinstance(each, nn.Conv2d)]
+    is_multilabel = has_sigmoid and hasattr(model, "segmentation_head") and bool(classes) and classes[-1] > 1
+    options = {"multilabel": True} if is_multilabel else {}
+    return Hints("segmentation", outputs="probs" if has_sigmoid or has_softmax else None, options=options)
 
 
 def configs(model: Any) -> Iterable[dict[str, Any]]:

@@ -76,7 +76,7 @@ def take_config(model: Any, folder: Path) -> None:
 
 
 def check_task(model: Any, task: str | None) -> None:
-    name, config = model.forward.__qualname__.partition(".")[0], getattr(model, "config", None)
+    name = _class_of_forward(model)
     has_boxes = "Detr" in name
     if name.endswith(_QUERY_MASKS) and not (has_boxes and task == "detection"):
         raise DubitoError(
@@ -84,12 +84,12 @@ def check_task(model: Any, task: str | None) -> None:
             + ("for its boxes alone give --task detection (task='detection' in Python), or " if has_boxes else "")
             + "choose a model for semantic segmentation."
         )
-    is_multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
-    if is_multi_label and model.config.num_labels > 1 and task != "regression" and "ForImageClassification" in name:
-        raise DubitoError(
-            f"The config of this {name} says that its labels are independent (multi-label), but dubito's classes "
-            "exclude one another; wrap a module that returns the logit of one label."
-        )
+
+
+def is_multilabel(model: Any) -> bool:
+    """Whether a classifier's config says that its labels are independent. One label is read alike either way."""
+    is_declared = getattr(getattr(model, "config", None), "problem_type", None) == "multi_label_classification"
+    return is_declared and model.config.num_labels > 1 and "ForImageClassification" in _class_of_forward(model)
 
 
 def published_names(model: Any) -> dict[str, str]:
@@ -146,7 +146,8 @@ def hints(model: Any) -> Hints:
     # Older repositories spell it without the "do".
     is_reduced = any(getattr(processor, name, False) is True for name in ("do_reduce_labels", "reduce_labels"))
     numbering = "reduced" if is_reduced and task == "segmentation" else None
-    return Hints(task, preprocess, names, ignore_index=ignore_index, label_numbering=numbering)
+    options = {"multilabel": True} if is_multilabel(model) else {}
+    return Hints(task, preprocess, names, ignore_index=ignore_index, options=options, label_numbering=numbering)
 
 
 def configs(model: Any) -> Iterable[dict[str, Any]]:
@@ -160,6 +161,10 @@ def build(config: dict[str, Any]) -> nn.Module:
     options = _offline(config["options"])
     settings = transformers.CONFIG_MAPPING[options.pop("model_type")].from_dict(options)
     return getattr(transformers, f"AutoModel{_head(config['head'])}").from_config(settings, trust_remote_code=False)
+
+
+def _class_of_forward(model: Any) -> str:
+    return model.forward.__qualname__.partition(".")[0]
 
 
 def _head(class_name: str) -> str | None:

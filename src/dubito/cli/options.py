@@ -26,7 +26,7 @@ METHOD_NAMES = (
 
 Model = Annotated[str, typer.Option(help=f"One of {MODEL_NAMES}.")]
 Inputs = Annotated[list[Path], typer.Argument(help="Images, videos, or folders of them.", metavar="INPUT...")]
-Data = Annotated[Path, typer.Option(help="A labelled data set's folder, or its data.yaml; its layout is recognised.")]
+Data = Annotated[Path, typer.Option(help="A labelled data set's folder, data.yaml or CSV; its layout is recognised.")]
 Seed = Annotated[int, typer.Option(help="Fixes the noise.")]
 Smooth = Annotated[str, typer.Option(help="Smoothing over the frames of a video: flow, rta, ta, ema or none.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
@@ -49,6 +49,10 @@ class ModelOptions:
     ] = None
     task: Annotated[
         str | None, typer.Option(help="classification, segmentation, regression, detection or instances.")
+    ] = None
+    multilabel: Annotated[
+        bool | None,
+        typer.Option(help="A sigmoid for each class, so several may apply.  [default: by the model's config]"),
     ] = None
     method: Annotated[str | None, typer.Option(help=f"{METHOD_NAMES}.  [default: dropout]")] = None
     samples: Annotated[int | None, typer.Option(help="The number of draws.  [default: 30]")] = None

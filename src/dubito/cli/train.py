@@ -38,6 +38,10 @@ def train(
     data: Data,
     out: Annotated[Path, typer.Option(help="The folder for the predictor, the curves and the state to go on from.")],
     task: Annotated[str | None, typer.Option(help=f"One of {', '.join(_TASKS)}.  [default: by the data]")] = None,
+    multilabel: Annotated[
+        bool,
+        typer.Option("--multilabel", help="A sigmoid for each class, so several may apply.  [default: by the data]"),
+    ] = False,
     split: Annotated[str | None, typer.Option(help="The split to learn from.  [default: train]")] = None,
     val_split: Annotated[
         str | None, typer.Option(help="To choose the epoch and calibrate on, or none.  [default: val, else a tenth]")
@@ -102,6 +106,7 @@ def train(
 
     finish_starting()
     task, working = _OTHER_NAMES.get(task, task), _image_size(size) if size else None
+    task = _with_sigmoids(task, data) if multilabel else task
     objective = objective_named(task or "segmentation")  # until the data has said which task it is for
     black_and_white = parse_numbers(pixel_range) if pixel_range else None
     given: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
@@ -156,6 +161,16 @@ def train(
         )
     if is_first_process():
         print(predictor.describe(), *predictor.notes, f"Saved. Try: dubito predict IMAGE --model {out}", sep="\n")
+
+
+def _with_sigmoids(task: str | None, data: Path) -> str:
+    from dubito.data.layouts import label_kind_of
+    from dubito.tasks import TASKS, task_name
+
+    task = task or label_kind_of(data)
+    if task_name(task, True) not in TASKS:
+        raise DubitoError(f"--multilabel is not for {task}; give --task classification or --task segmentation.")
+    return task_name(task, True)
 
 
 def _check_place(out: Path, overwrite: bool, start_from: str | None) -> None:

@@ -34,6 +34,7 @@ from dubito.metrics.tally import image_sums, ratio
 from dubito.tasks.classes import USUAL_VOID, Classification, ClassTask, Segmentation
 from dubito.tasks.judges.base import ImageScores, Step
 from dubito.tasks.judges.classes import ClassJudge
+from dubito.tasks.objectives.multilabel import MultiLabelObjective, RegionObjective
 from dubito.tasks.outputs import check_names
 from dubito.tasks.views.base import at_size
 from dubito.tasks.views.classes import ClassView
@@ -268,6 +269,9 @@ class MultiLabel(ClassTask):
     def judge(self) -> MultiLabelJudge:
         return MultiLabelJudge(self)
 
+    def objective(self) -> MultiLabelObjective:
+        return MultiLabelObjective(self)
+
     def calibration(self) -> MultiLabelCalibration:
         return MultiLabelCalibration()
 
@@ -327,3 +331,6 @@ class MultiLabelClassification(MultiLabel, Classification):
 class MultiLabelSegmentation(MultiLabel, Segmentation):
     name: ClassVar[str] = "multilabel_segmentation"
     label_kind: ClassVar[str] = name
+
+    def objective(self) -> RegionObjective:
+        return RegionObjective(self)

@@ -21,7 +21,7 @@ def augment(
     """A view of an (H, W, 3) float32 image in 0..1, and of its targets."""
     size = np.array(image.shape[1::-1])
     maps = {name: each for name, each in targets.items() if name != "boxes" and each.shape[-2:] == image.shape[:2]}
-    if recipe.flip and any(each.ndim > 2 for each in maps.values()):
+    if recipe.flip and any(each.ndim > 2 for name, each in maps.items() if name != "labels"):
         raise DubitoError(
             "A target map has several channels, and a mirror may negate or swap them, as it does for vectors; give "
             "flip=False (--no-flip), or mirror the examples in your own data set."
@@ -62,7 +62,7 @@ def _moved_boxes(boxes: np.ndarray, warp: np.ndarray, view: list[int]) -> np.nda
 
 def _rare_pixel(labels: np.ndarray | None, rng: np.random.Generator) -> np.ndarray | None:
     """The (x, y) of a class that is picked by one over the root of its area."""
-    if labels is None or (coarse := labels[::_FOCUS_STRIDE, ::_FOCUS_STRIDE]).max() == IGNORE:
+    if labels is None or labels.ndim > 2 or (coarse := labels[::_FOCUS_STRIDE, ::_FOCUS_STRIDE]).max() == IGNORE:
         return None
     areas = np.bincount(coarse[coarse != IGNORE])
     odds = (areas > 0) / np.sqrt(np.maximum(areas, 16))

@@ -16,7 +16,8 @@ from dubito.data.loader import as_objects
 from dubito.models.votes import centroid_offsets
 
 Targets = dict[str, np.ndarray]
-"""``labels`` and ``instances`` are ids, ``depth`` is (H, W) metres, and ``boxes`` are (N, 5): corners and class.
+"""``labels`` and ``instances`` are ids, or for multi-label a channel of 0 and 1 for each class.
+``depth`` is (H, W) metres, and ``boxes`` are (N, 5): corners and class.
 
 Any other name is of values whose meaning is unknown: a map, with any channels first, or numbers for the whole image.
 """

@@ -22,6 +22,7 @@ from dubito.predictor.predictor import Predictor
 from dubito.predictor.saving import settings_of
 from dubito.predictor.wrap import eager_copy, on_device
 from dubito.report.latents import write_vae_pictures
+from dubito.tasks import TASKS
 from dubito.training.framing import Framing
 from dubito.training.heads import heads_of, judged, names_in, numbered_as
 from dubito.training.items import Items
@@ -81,12 +82,13 @@ def train(
     if _is_empty(data, "data") or (val is not None and _is_empty(val, "val")):
         raise DubitoError("There are no examples to train or judge on; check the data.")
     changes = {each.name: options.pop(each.name) for each in fields(Recipe) if each.name in options}
-    objective = objective_named(task)
-    recipe = recipe_for(objective, preset, **{"depth": getattr(data, "is_depth", False)} | changes)
-    model = _copy(model, options.pop("device", None))
-    matching(model, recipe.frozen)
+    objective, model = objective_named(task), _copy(model, options.pop("device", None))
     heads = heads_of(model, objective, options)
     first, predictor = next(iter(heads.items()))
+    if task in TASKS:  # an option or the model's config may have chosen its multi-label form
+        objective = predictor.task.objective()
+    recipe = recipe_for(objective, preset, **{"depth": getattr(data, "is_depth", False)} | changes)
+    matching(model, recipe.frozen)
     names = tuple(predictor.class_names or ()) or names_in(data)
     samples = Samples(numbered_as(data, names), predictor.preprocess, recipe, heads, objective)
     image = samples.plain_sample(0).image[None].to(predictor.device)

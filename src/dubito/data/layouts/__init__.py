@@ -30,7 +30,7 @@ from dubito.data.layouts.pairing import find_folders
 from dubito.data.layouts.split import Example, Layout, Options, Split
 from dubito.data.multilabel import as_multilabel
 
-__all__ = ["IGNORE", "LAYOUTS", "Example", "Split", "open_split", "split_names", "tasks_in"]
+__all__ = ["IGNORE", "LAYOUTS", "Example", "Split", "label_kind_of", "open_split", "split_names", "tasks_in"]
 
 _MAP_LAYOUTS = {each.task: each for each in (mask_folders.LAYOUT, depth_folders.LAYOUT, instance_folders.LAYOUT)}
 # The first that fits is taken, so the particular come before the general.
@@ -108,6 +108,11 @@ def split_names(root: Path, task: str | None = None) -> list[str | None]:
     splits = _recognise(Path(root), task)[1]
     places = list(splits.values())
     return [name for index, (name, place) in enumerate(splits.items()) if places.index(place) == index]
+
+
+def label_kind_of(root: Path) -> str:
+    """The `task` of the splits that `open_split` gives if it is not asked for any."""
+    return _recognise(Path(root), None)[0].task
 
 
 def tasks_in(root: Path) -> set[str]:
