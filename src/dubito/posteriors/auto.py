@@ -16,10 +16,11 @@ from dubito.posteriors.ensemble import Ensemble
 from dubito.posteriors.laplace import Laplace
 from dubito.posteriors.point import PointEstimate
 from dubito.posteriors.sgld import Langevin
+from dubito.posteriors.swag import SWAG
 
 _CANDIDATES: dict[str, Posterior] = {
     each.name: each
-    for each in (Laplace(), Dropout(), Concrete(), BayesByBackprop(), Ensemble(), Bootstrap(), Langevin())
+    for each in (Laplace(), Dropout(), Concrete(), BayesByBackprop(), Ensemble(), Bootstrap(), Langevin(), SWAG())
 }
 
 
@@ -27,10 +28,11 @@ _CANDIDATES: dict[str, Posterior] = {
 class Auto(Posterior):
     """Fits each of ``methods`` with its defaults, and gives way to the one with the least NLL after calibration.
 
-    Only those count that are no worse than the plain model before calibration too.
+    Only those count that are no worse than the plain model before calibration too. SWAG is tried only if it is
+    named, because it adds time and has not beaten the others.
     """
 
-    methods: Sequence[str] = tuple(_CANDIDATES)
+    methods: Sequence[str] = tuple(name for name in _CANDIDATES if name != SWAG.name)
 
     name: ClassVar[str] = "auto"
 
