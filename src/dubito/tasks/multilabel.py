@@ -174,10 +174,6 @@ class MultiLabelMetrics(ClassMetrics):
         cells = ((2 * labels + targets) * _BINS + bins)[known(targets)]
         self.counts += cells.cpu().bincount(minlength=self.counts.size).view(self.counts.shape).numpy()
 
-    def merge(self, other: Self) -> Self:
-        self.counts += other.counts
-        return super().merge(other)
-
     def result(self) -> dict[str, float]:
         (_, false), (missed, found) = self.counts.reshape(-1, 2, 2, _BINS // 2).sum(3).transpose(1, 2, 0)
         precisions = np.array([curves.average_precision(curves.precision_recall(*each)) for each in self.counts])
@@ -187,7 +183,6 @@ class MultiLabelMetrics(ClassMetrics):
 
 
 class MultiLabelJudge(ClassJudge):
-    saved_classes = (MultiLabelMetrics,)
     wording = replace(ClassJudge.wording, titles={"map": ("Mean average precision", ".1%"), "f1": ("Mean F1", ".1%")})
 
     def as_classes(self, prediction: MultiLabelPrediction) -> ClassPrediction:

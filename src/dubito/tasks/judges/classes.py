@@ -176,8 +176,8 @@ class ClassJudge(Judge):
         present = np.flatnonzero(table.frequency > 0).tolist()
         colours = np.array([view.colour(label) for label in present]) / 255
         for name, values, caption in (
-            ("accuracy", table.accuracy, "The classes that it gets wrong should be those that it uncertainties."),
-            ("frequency", table.frequency, "Rare classes that it uncertainties are the ones to label more of."),
+            ("accuracy", table.accuracy, "The classes that it gets wrong should be those that it doubts."),
+            ("frequency", table.frequency, "Rare classes that it doubts are the ones to label more of."),
         ):
             with chart(charts, f"Each class: uncertainty against {name}", caption, name, doubt) as axes:
                 axes.scatter(values[present], table.uncertainty[present], c=colours)
