@@ -54,7 +54,19 @@ if __name__ == "__main__":
         "CamVid test", ["miou", "nll", "ece", "ause_total", "auroc_total", "auroc_epistemic", "passes", "fit, s"]
     )
     predictors = {}
-    for method in ("none", "dropout", "concrete", "ensemble", "bootstrap", "sgld", "swag", "bbb", "laplace", "distill"):
+    for method in (
+        "none",
+        "dropout",
+        "concrete",
+        "ensemble",
+        "bootstrap",
+        "sgld",
+        "swag",
+        "bbb",
+        "laplace",
+        "distill",
+        "tta",
+    ):
         start = time.process_time()
         predictors[method] = p = fitted(method, **({"members": 8} if method == "ensemble" else {}))
         row = {"fit, s": round(time.process_time() - start), "passes": passes(p)}

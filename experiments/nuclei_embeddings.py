@@ -11,7 +11,7 @@ from dubito.data.loader import SplitLoader
 from dubito.models import EmbeddingFPN
 from dubito.objects import instance_map, likely_mistakes, mask_entropy
 from dubito.tasks import Instances
-from dubito.training.choices import DEFAULT_ENCODER
+from dubito.training.plans import DEFAULT_ENCODER
 from experiments.common import OBJECT_COLUMNS, Table, as_measured, split_of
 
 SIDE = 16

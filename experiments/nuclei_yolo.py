@@ -6,7 +6,7 @@ import dubito
 from dubito.data.loader import SplitLoader
 from dubito.models import GaussianYOLO
 from dubito.tasks import Detection
-from dubito.training.choices import DEFAULT_ENCODER
+from dubito.training.plans import DEFAULT_ENCODER
 from experiments.common import OBJECT_COLUMNS, Table, as_measured, split_of
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ import json
 import sys
 from importlib import import_module
 from pathlib import Path
-from typing import Any, cast
+from types import ModuleType
+from typing import Any
 
 from torch import nn
 
-from dubito.adapters.base import Adapter, Hints
+from dubito.adapters.base import Hints
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.names import plain_name, under, unwrapped
 from dubito.core.seeds import seeded
@@ -30,9 +31,9 @@ _ADAPTERS = {
 _CONFIG_KEYS = {"model_type": "transformers", "architecture": "timm", "_model_class": "segmentation_models_pytorch"}
 
 
-def adapter(library: str) -> Adapter:
+def adapter(library: str) -> ModuleType:
     try:
-        return cast(Adapter, import_module(f"dubito.adapters.{_ADAPTERS[library]}"))
+        return import_module(f"dubito.adapters.{_ADAPTERS[library]}")
     except ModuleNotFoundError as error:
         raise DubitoError(f"This model needs a package that is missing; run: pip install {error.name}") from error
 
@@ -51,7 +52,7 @@ def check_task(model: nn.Module, task: str | None) -> None:
     """Refuse a model whose library says that its outputs do not mean what ``task`` reads in them."""
     members = list(model) if isinstance(model, ModelList) else [model]
     for each in filter(_runs_transformers, members):
-        _transformers().check_task(each, task)
+        adapter("transformers").check_task(each, task)
     if len(set(map(_is_multilabel, members))) > 1:
         raise DubitoError(
             "The configs of only some of these models say that they are multi-label; give models of one kind."
@@ -70,7 +71,7 @@ def library_of_folder(folder: Path) -> str | None:
 def take_config(model: nn.Module, folder: Path) -> None:
     """Give a newly made ``model`` the class names and the preprocessing that its library saved beside the weights."""
     if (library := library_of_folder(folder)) in ("timm", "transformers") and library == _library_of(model):
-        cast(Any, adapter(library)).take_config(model, folder)
+        adapter(library).take_config(model, folder)
 
 
 def releases_of(model: nn.Module) -> dict[str, str]:
@@ -84,7 +85,7 @@ def published_names(model: nn.Module) -> dict[str, str]:
     return {
         plain_name(prefix + name): plain_name(prefix + published)
         for prefix, part in _transformers_parts(model).items()
-        for name, published in _transformers().published_names(part).items()
+        for name, published in adapter("transformers").published_names(part).items()
     }
 
 
@@ -93,7 +94,7 @@ def converted(model: nn.Module, state: dict[str, Any], published: dict[str, str]
     state = {(published or {}).get(plain_name(name), plain_name(name)): value for name, value in state.items()}
     for prefix, part in _transformers_parts(model).items():
         with seeded():
-            own = _transformers().converted(part, under(prefix, state))
+            own = adapter("transformers").converted(part, under(prefix, state))
         state = {name: value for name, value in state.items() if not name.startswith(prefix)}
         state |= {prefix + name: value for name, value in own.items()}
     return state
@@ -133,11 +134,7 @@ def _runs_transformers(model: nn.Module) -> bool:
 
 
 def _is_multilabel(model: nn.Module) -> bool:
-    return _runs_transformers(model) and _transformers().is_multilabel(model)
-
-
-def _transformers() -> Any:
-    return adapter("transformers")
+    return _runs_transformers(model) and adapter("transformers").is_multilabel(model)
 
 
 def _transformers_parts(model: nn.Module) -> dict[str, nn.Module]:

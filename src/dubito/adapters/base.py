@@ -1,12 +1,16 @@
-"""What an adapter offers. Each is a module with these functions."""
+"""What adapters share. Each adapter is a module with these functions, of which the last two are optional.
+
+- ``hints(model)``
+- ``configs(model)``: guesses at the JSON that would rebuild the model. Each is checked before it is saved.
+- ``build(config)``: the untrained model of such JSON.
+- ``create(name, pretrained, num_classes)``: a model and its hints, for a library with a prefix on the command line.
+- ``create_like(folder)``: the untrained model of a folder from ``save_pretrained``.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Protocol
-
-from torch import nn
+from typing import Any
 
 from dubito.data.preprocess import Preprocess
 
@@ -40,18 +44,3 @@ def short_names(labels: Mapping[int, str], count: int) -> list[str]:
     uses = Counter(firsts.values())
     names = {index: first if uses[first] == 1 else labels[index] for index, first in firsts.items()}
     return [names.get(index, "N/A") for index in range(count)]
-
-
-class Adapter(Protocol):
-    def hints(self, model: nn.Module) -> Hints: ...
-
-    def configs(self, model: nn.Module) -> Iterable[dict[str, Any]]:
-        """Guesses at the JSON that would rebuild ``model``. Each is checked before it is saved."""
-
-    def build(self, config: dict[str, Any]) -> nn.Module: ...
-
-    def create(self, name: str, pretrained: bool, num_classes: int | None) -> tuple[nn.Module, Hints]:
-        """The model called ``name``. Only libraries that have a prefix on the command line offer this."""
-
-    def create_like(self, folder: Path) -> nn.Module:
-        """The untrained model of a folder from ``save_pretrained``. Only libraries that write one offer this."""

@@ -25,12 +25,10 @@ from dubito.core.errors import DubitoError
 from dubito.core.files import check_writable, locked, same_file
 
 if TYPE_CHECKING:
-    from dubito.data.joined import JoinedSplit
     from dubito.data.layouts import Split
     from dubito.training.loop import Step
 
 _TASKS = ("classification", "segmentation", "depth", "regression", "multitask", "detection", "instances", "vae")
-_OTHER_NAMES: dict[str | None, str] = {"depth": "regression"}
 _FEWEST_TO_HOLD_BACK = 20
 
 
@@ -97,43 +95,40 @@ def train(
     from dubito.core.processes import is_first_process, own_device
     from dubito.predictor.loading import load
     from dubito.predictor.wrap import on_device
-    from dubito.training import choices, unlabelled
+    from dubito.training import plans, unlabelled
     from dubito.training.objectives import objective_named
-    from dubito.training.plans import labelled_plan
     from dubito.training.progress import PLOTS
     from dubito.training.recipe import recipe_for
     from dubito.training.train import train as run
 
     finish_starting()
-    task, working = _OTHER_NAMES.get(task, task), _image_size(size) if size else None
-    task = _with_sigmoids(task, data) if multilabel else task
-    objective = objective_named(task or "segmentation")  # until the data has said which task it is for
+    working = _image_size(size) if size else None
     black_and_white = parse_numbers(pixel_range) if pixel_range else None
     given: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
     given |= {"balance": balance, "overlap": overlap, "augment": augment, "flip": flip, "frozen": freeze}
     given |= {"crop": crop and _image_size(crop), "precision": precision}
     given = {name: value for name, value in given.items() if value is not None}
     # All that can be refused without the data is refused before that is read.
-    recipe_for(objective, preset, **given)
+    recipe_for(objective_named("segmentation"), preset, **given)  # every task checks these options alike
     on_device(nn.Identity(), own_device(best_device(device)))
     if is_first_process():
         _check_place(out, overwrite, start_from)
+    objective = objective_named(_task_for(data, task, multilabel, depth_scale))
     source, is_held_back = load(start_from) if start_from else None, False
     if objective.label_kind is None:
         plan = unlabelled.vae_plan(unlabelled.open_unlabelled(data, split, black_and_white, out / PLOTS), working)
     else:
-        kind = objective.label_kind if task else None
-        examples, val, is_held_back = _opened(data, kind, split, val_split, ignore_index, depth_scale, black_and_white)
-        objective = objective_named(task or examples.task)
-        plan = labelled_plan(objective, examples, val, working, aleatoric, rendered)
-    name = choices.chosen_architecture(objective, plan.size, architecture, encoder is not None)
+        reading = {"ignore_index": ignore_index, "depth_scale": depth_scale, "pixel_range": black_and_white}
+        examples, val, is_held_back = _opened(data, objective.label_kind, split, val_split, reading)
+        plan = plans.labelled_plan(objective, examples, val, working, aleatoric, rendered)
+    name = plans.chosen_architecture(objective, plan.size, architecture, encoder is not None)
     settings = plan.settings | {"encoder": encoder, "width": width, "detail": detail, "dropout": dropout}
-    model = choices.create(name, pretrained and not start_from, seed, **settings)
+    model = plans.create(name, pretrained and not start_from, seed, **settings)
     objective.initialise(model, plan.data)
     if source:
-        choices.start_from(model, source.model)
+        plans.start_from(model, source.model)
         # Its training images can be told from others only if it has a record of them, as this run will see them.
-        is_known = source.trained_on is not None and choices.sees_alike(source, plan.size, black_and_white)
+        is_known = source.trained_on is not None and plans.sees_alike(source, plan.size, black_and_white)
         given |= {"trained_on": source.trained_on, "held_out": is_known or not is_held_back}
     given |= plan.options | {"pixel_range": black_and_white}
     with progress_bar("Training") as advance:
@@ -163,14 +158,14 @@ def train(
         print(predictor.describe(), *predictor.notes, f"Saved. Try: dubito predict IMAGE --model {out}", sep="\n")
 
 
-def _with_sigmoids(task: str | None, data: Path) -> str:
+def _task_for(data: Path, asked: str | None, multilabel: bool, depth_scale: float | None) -> str:
     from dubito.data.layouts import label_kind_of
     from dubito.tasks import TASKS, task_name
 
-    task = task or label_kind_of(data)
-    if task_name(task, True) not in TASKS:
+    task = "regression" if asked == "depth" or (depth_scale and not asked) else asked or label_kind_of(data)
+    if multilabel and task_name(task, True) not in TASKS:
         raise DubitoError(f"--multilabel is not for {task}; give --task classification or --task segmentation.")
-    return task_name(task, True)
+    return task_name(task, True) if multilabel else task
 
 
 def _check_place(out: Path, overwrite: bool, start_from: str | None) -> None:
@@ -191,25 +186,16 @@ def _image_size(text: str) -> tuple[int, int]:
 
 
 def _opened(
-    data: Path,
-    kind: str | None,
-    split: str | None,
-    val_split: str | None,
-    ignore: int | None,
-    scale: float | None,
-    pixel_range: list[float] | None,
-) -> "tuple[Split | JoinedSplit, Split | JoinedSplit | None, bool]":
+    data: Path, kind: str, split: str | None, val_split: str | None, options: dict[str, Any]
+) -> "tuple[Split, Split | None, bool]":
     """The examples to learn from, those to judge on, and whether the latter were held back from the former."""
     from dubito.core.processes import is_first_process
-    from dubito.data.joined import JoinedSplit, open_joined
+    from dubito.data.joined import MULTITASK, open_joined
     from dubito.data.layouts import open_split
 
-    is_joined = kind == JoinedSplit.task
-    options: dict[str, Any] = {"ignore_index": ignore, "depth_scale": scale, "pixel_range": pixel_range}
-    opened: Callable[..., Split | JoinedSplit] = partial(
-        open_joined if is_joined else partial(open_split, task=kind), data, default="train", **options
-    )
-    usual_train, usual_val = usual_splits(data, None if is_joined else kind or ("regression" if scale else None))
+    opener: Callable[..., Split] = open_joined if kind == MULTITASK else partial(open_split, task=kind)
+    opened = partial(opener, data, default="train", **options)
+    usual_train, usual_val = usual_splits(data, None if kind == MULTITASK else kind)
     split, val_split = split or usual_train, val_split or usual_val
     whole = opened(split)
     if val_split not in (None, "none", split):
@@ -218,5 +204,5 @@ def _opened(
         return whole, None, False
     if is_first_process():
         print("With no val split, a tenth is kept back to choose the epoch and to calibrate on.")
-    kept, back = held_back(whole.first if isinstance(whole, JoinedSplit) else whole, 10)
+    kept, back = held_back(whole, 10)
     return whole.subset(kept), whole.subset(back), True

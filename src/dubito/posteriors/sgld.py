@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from torch import Tensor, nn
+from torch import nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.protocols import FitContext
 from dubito.optim import PSGLD, SGHMC, SGLD, Collector, CyclicalSchedule
 from dubito.optim.descent import descend
 from dubito.posteriors.parts.members import Members
-from dubito.posteriors.parts.trainer import Tensors, Trainer, fresh_leaves, pull_towards, sizes_of
+from dubito.posteriors.parts.trainer import Tensors, Trainer, fresh_leaves, sizes_of
 from dubito.posteriors.parts.weights import WeightSets
 
 _SAMPLERS = {"sgld": SGLD, "psgld": PSGLD, "sghmc": SGHMC}
@@ -50,14 +50,7 @@ class Langevin(Members):
         trainer, names = self.trainer(fit)
         sizes, tensors = sizes_of(fit.model, names), fresh_leaves(fit.model, names)
         chain = nn.ParameterList(tensors.values())
-        start, tensors = (
-            {name: each.detach().clone() for name, each in tensors.items()},
-            dict(zip(names, chain, strict=True)),
-        )
-
-        def loss(picked: list[int]) -> Tensor:
-            return trainer.nll(picked, tensors) + pull_towards(start, sizes, tensors) / trainer.observations
-
+        tensors = dict(zip(names, chain, strict=True))
         optimizer = _SAMPLERS[self.sampler](
             self._groups(trainer, tensors, sizes),
             1.0,
@@ -69,7 +62,7 @@ class Langevin(Members):
         burn_in = 0 if schedule else int(_BURN_IN * self.steps)
         usable = self.cycles * int(schedule.cycle * (1 - _EXPLORATION)) if schedule else self.steps - burn_in
         collector = Collector(chain, burn_in, max(1, usable // self.members))
-        for _ in descend(optimizer, trainer.picks(0), loss, self.name, schedule):
+        for _ in descend(optimizer, trainer.picks(0), trainer.anchored_loss(tensors, sizes), self.name, schedule):
             collector.step(schedule is None or schedule.sampling)
         members = [dict(zip(names, each.values(), strict=True)) for each in collector.samples[-self.members :]]
         return replace(self, learned=WeightSets.of(members))

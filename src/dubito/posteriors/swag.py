@@ -16,7 +16,7 @@ from dubito.core.protocols import FitContext, Sampling
 from dubito.core.records import record
 from dubito.core.seeds import generator
 from dubito.optim.descent import descend
-from dubito.posteriors.parts.trainer import Tensors, Trained, Trainer, fresh_leaves, pull_towards, sizes_of
+from dubito.posteriors.parts.trainer import Tensors, Trained, Trainer, fresh_leaves, sizes_of
 from dubito.posteriors.parts.weights import Gaussian, injected, paired_normals
 
 _BURN_IN, _MOMENTUM = 0.2, 0.9
@@ -116,12 +116,11 @@ class SWAG(Trained):
     def _iterates(self, trainer: Trainer, names: Sequence[str]) -> Iterator[Tensors]:
         """The weights after each step, in tensors that the next step overwrites."""
         sizes, tensors = sizes_of(trainer.fit.model, names), fresh_leaves(trainer.fit.model, names)
-        start, rng = {name: each.detach().clone() for name, each in tensors.items()}, generator(0)
+        anchored_loss, rng = trainer.anchored_loss(tensors, sizes), generator(0)
 
         def loss(picked: list[int]) -> Tensor:
             # The spread comes from the noise of small batches, and a loader's large ones would give next to none.
-            counts = trainer.resampled(picked, rng, trainer.examples_a_step)
-            return trainer.nll(picked, tensors, counts) + pull_towards(start, sizes, tensors) / trainer.observations
+            return anchored_loss(picked, trainer.resampled(picked, rng, trainer.examples_a_step))
 
         rate = self.learning_rate or _STEP_SHARE / trainer.steepest_curvature(tensors, sizes)
         optimizer = torch.optim.SGD(tensors.values(), rate, _MOMENTUM)

@@ -1,6 +1,6 @@
 """Giving a model its input in training as prediction gives it: padded to a size that it takes, or mirrored."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -27,7 +27,10 @@ class Framing:
 
         def laid_over(maps: Tensor) -> Tensor:
             maps = margins.over(maps, padded.shape[2:]) if margins else maps
-            return _unpadded(maps, padded.shape[2:], images.shape[2:]) if is_padded else maps
+            if not is_padded:
+                return maps
+            maps = resized(maps, result_size(maps.shape[2:], padded.shape[2:]))
+            return cropped(maps, unpadded_size(maps.shape[2:], padded.shape[2:], images.shape[2:]))
 
         return margins.mirrored(padded) if margins else padded, laid_over
 
@@ -38,8 +41,3 @@ class Framing:
                 padded = self._plain.padded(one)
                 self._found[size] = padded.shape != one.shape, self._plain.forward_for(padded).margins
         return self._found[size]
-
-
-def _unpadded(maps: Tensor, padded: Sequence[int], size: Sequence[int]) -> Tensor:
-    maps = resized(maps, result_size(maps.shape[2:], padded))
-    return cropped(maps, unpadded_size(maps.shape[2:], padded, size))

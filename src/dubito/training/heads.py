@@ -9,14 +9,13 @@ from torch import nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.labels import known
-from dubito.data.joined import JoinedSplit
+from dubito.data.joined import JoinedSplit, joined
 from dubito.data.layouts import Split
 from dubito.data.loader import checked_for
 from dubito.evaluation.evaluate import evaluate
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.wrap import wrap
 from dubito.tasks.objectives.base import Objective
-from dubito.training.items import Items
 from dubito.training.samples import PlainBatches
 
 _COMPARED, _TOO_WIDE_A_GAP = 64, 0.3
@@ -30,16 +29,12 @@ def heads_of(model: nn.Module, objective: Objective, options: dict[str, Any]) ->
     return {head: wrap(model, **arguments) for head, arguments in objective.heads(model, options).items()}
 
 
-def names_in(data: Items | None) -> tuple[str, ...] | None:
-    return getattr(data.first if isinstance(data, JoinedSplit) else data, "class_names", None)
-
-
 def numbered_as(data: Any, names: tuple[str, ...] | None) -> Any:
     """A split that names its classes in another order, or lacks some, is matched to ``names``."""
-    if not names or names_in(data) in (None, names):
+    if not names or getattr(data, "class_names", None) in (None, names):
         return data
     if isinstance(data, JoinedSplit):
-        return JoinedSplit({name: numbered_as(part, names) for name, part in data.parts.items()})
+        return joined({name: numbered_as(part, names) for name, part in data.parts.items()})
     return checked_for(data, len(names), names) if isinstance(data, Split) else data
 
 

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from dubito.core.errors import DubitoError
-from dubito.data.joined import JoinedSplit
+from dubito.data.joined import MULTITASK
 from dubito.tasks import TASKS, Regression, Segmentation
 from dubito.tasks.objectives.base import Objective, Options
 from dubito.training.targets import SOURCES
@@ -23,7 +23,7 @@ class MultiTaskObjective(Objective):
     """The model returns a dict of maps, and each is trained with the objective of its own task."""
 
     target = "labels"
-    name = label_kind = JoinedSplit.task
+    name = label_kind = MULTITASK
     recipe: ClassVar = {"zoom": (0.9, 1.3)}
     architectures = ("multitask_fpn",)
 

@@ -1,22 +1,29 @@
-"""What a data set decides about the model that ``dubito train`` builds for it."""
+"""The model that ``dubito train`` builds for a data set, and what the data decides about it."""
 
+import inspect
+import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import nn
 
-from dubito.core.errors import DubitoError
-from dubito.data.joined import JoinedSplit
+from dubito.core.errors import DubitoError, first_line
+from dubito.core.seeds import seeded
 from dubito.data.layouts import Example, Split
+from dubito.data.preprocess import Preprocess
 from dubito.data.render import render_drive
 from dubito.data.volumes import is_volume
+from dubito.models import ARCHITECTURES
+from dubito.predictor.predictor import Predictor
 from dubito.tasks.objectives.base import Objective
 from dubito.training.items import Item, Items
 
 # Drives below this seed are never trained on, so demos and tests can use them.
 FIRST_TRAINING_DRIVE = 10_000
+DEFAULT_ENCODER = "mobilenetv3_large_100.ra_in1k"
 
 
 @dataclass
@@ -31,36 +38,79 @@ class Plan:
 
 def labelled_plan(
     objective: Objective,
-    data: Split | JoinedSplit,
-    val: Split | JoinedSplit | None,
+    data: Split,
+    val: Split | None,
     size: tuple[int, int] | None,
     aleatoric: bool | None,
     rendered: int,
 ) -> Plan:
     """It reads every file, so that a bad one is named before any long work."""
-    first = data.first if isinstance(data, JoinedSplit) else data
-    record = first.records[0]
+    record = data.records[0]
     if record.pixels is None and is_volume(record.source):
         raise DubitoError(
             f"{record.source} is a volume, and dubito's own architectures take images; train a model of your own, "
             "then run dubito fit."
         )
-    parts = (part for split in filter(None, (data, val)) for part in getattr(split, "parts", {"": split}).values())
-    classes = max(part.check() for part in parts)
-    classes = len(first.class_names) if first.class_names else classes  # val's are matched to these by name
-    size = size or scaled_down(data[0].image.shape[:2], objective.most_pixels)
-    settings, options = objective.model_for(data, classes, size, aleatoric)  # type: ignore[arg-type]
+    classes = max(split.check() for split in filter(None, (data, val)))
+    classes = len(data.class_names) if data.class_names else classes  # val's are matched to these by name
+    height, width = data[0].image.shape[:2]
+    size = size or scaled_down(height, width, math.sqrt(objective.most_pixels / (height * width)))
+    settings, options = objective.model_for(data, classes, size, aleatoric)
     if rendered and (classes != 11 or objective.label_kind != "segmentation"):
         raise DubitoError(
             f"Rendered frames are masks of CamVid's 11 classes, and this data has {classes}; leave them out."
         )
-    options |= {"val": val, "class_names": first.class_names, "palette": first.palette}
-    return Plan(WithRendered(first, rendered, size) if rendered else data, size, settings, options)
+    options |= {"val": val, "class_names": data.class_names, "palette": data.palette}
+    return Plan(WithRendered(data, rendered, size) if rendered else data, size, settings, options)
 
 
-def scaled_down(size: Sequence[int], most_pixels: int) -> tuple[int, int]:
-    scale = min(1.0, math.sqrt(most_pixels / math.prod(size)))
-    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+def scaled_down(height: int, width: int, scale: float) -> tuple[int, int]:
+    return max(1, round(height * min(scale, 1))), max(1, round(width * min(scale, 1)))
+
+
+def chosen_architecture(objective: Objective, size: tuple[int, int], asked: str | None, has_encoder: bool) -> str:
+    name = asked or objective.usual_architecture(size, has_encoder)
+    if name not in objective.architectures:
+        raise DubitoError(
+            f"The architecture {name!r} does not suit {objective.name}; use {', '.join(objective.architectures)}."
+        )
+    return name
+
+
+def create(architecture: str, pretrained: bool, seed: int, **settings: Any) -> nn.Module:
+    """``settings`` that are None keep the architecture's own default."""
+    if architecture.endswith("_vae"):
+        architecture, settings["convolutional"] = "vae", architecture == "conv_vae"
+    taken = inspect.signature(ARCHITECTURES[architecture]).parameters
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if unknown := settings.keys() - taken.keys():
+        raise DubitoError(f"The architecture {architecture} has no {min(unknown)}; leave that option out.")
+    defaults = {"encoder": DEFAULT_ENCODER, "pretrained": pretrained}
+    try:
+        with seeded(seed):
+            return ARCHITECTURES[architecture](**{k: v for k, v in defaults.items() if k in taken} | settings)
+    except DubitoError:
+        raise
+    except Exception as error:
+        raise DubitoError(
+            f"Cannot create {architecture} ({first_line(error)}); check the connection, train without pretrained "
+            "weights, or try the encoder resnet18."
+        ) from error
+
+
+def start_from(model: nn.Module, source: nn.Module) -> None:
+    """Copy every tensor of the same name and shape."""
+    own = model.state_dict()
+    shared = {name: each for name, each in source.state_dict().items() if name in own and each.shape == own[name].shape}
+    if not shared:
+        raise DubitoError("--start-from shares no layer with this architecture; choose the same encoder.")
+    model.load_state_dict(shared, strict=False)
+
+
+def sees_alike(source: Predictor, size: tuple[int, int], pixel_range: Sequence[float] | None) -> bool:
+    """Whether an image becomes the same input for ``source`` as for a model that is made here."""
+    own = Preprocess(size, pixel_range=pixel_range)
+    return json.dumps(asdict(source.preprocess)) == json.dumps(asdict(own))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -20,7 +20,6 @@ from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
 from dubito.core.labels import IGNORE
 from dubito.core.seeds import generator, seeded
-from dubito.data.joined import JoinedSplit
 from dubito.data.layouts import Example, Split
 from dubito.data.loader import as_objects, spaced_indices
 from dubito.data.preprocess import Preprocess
@@ -47,22 +46,20 @@ class Sample:
     time: float | None
 
 
+@dataclass
 class Samples:
     """``heads`` names the targets to make: a multi-task model's outputs, or else ``objective.head``."""
 
-    def __init__(
-        self, items: Items, preprocess: Preprocess, recipe: Recipe, heads: Iterable[str], objective: Objective
-    ) -> None:
-        self.items, self.preprocess, self.recipe, self.heads, self.objective = (
-            items,
-            preprocess,
-            recipe,
-            list(heads),
-            objective,
-        )
-        self.may_be_random = not isinstance(items, (list, tuple, TensorDataset, Split, JoinedSplit))
-        self.margins: Margins | None = None
-        self._kind = "depth" if recipe.depth and objective.target == "values" else objective.target
+    items: Items
+    preprocess: Preprocess
+    recipe: Recipe
+    heads: list[str]
+    objective: Objective
+    margins: Margins | None = None
+
+    def __post_init__(self) -> None:
+        self.may_be_random = not isinstance(self.items, (list, tuple, TensorDataset, Split))
+        self._kind = "depth" if self.recipe.depth and self.objective.target == "values" else self.objective.target
         self._cache: dict[int, Example] = {}
         self._cached_bytes = 0
 
@@ -85,12 +82,6 @@ class Samples:
                 if len(waiting) > _STEPS_AHEAD:
                     yield _stacked([each.result() for each in waiting.popleft()])
             yield from (_stacked([each.result() for each in batch]) for batch in waiting)
-
-    def of(self, items: Items) -> "Samples":
-        """Other items, read alike."""
-        other = Samples(items, self.preprocess, self.recipe, self.heads, self.objective)
-        other.margins = self.margins
-        return other
 
     def plain_sample(self, index: int) -> Sample:
         """As it is, without augmentation."""

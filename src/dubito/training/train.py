@@ -24,7 +24,7 @@ from dubito.predictor.wrap import eager_copy, on_device
 from dubito.report.latents import write_vae_pictures
 from dubito.tasks import TASKS
 from dubito.training.framing import Framing
-from dubito.training.heads import heads_of, judged, names_in, numbered_as
+from dubito.training.heads import heads_of, judged, numbered_as
 from dubito.training.items import Items
 from dubito.training.loop import Loop, Step
 from dubito.training.loss import TrainingLoss
@@ -89,8 +89,8 @@ def train(
         objective = predictor.task.objective()
     recipe = recipe_for(objective, preset, **{"depth": getattr(data, "is_depth", False)} | changes)
     matching(model, recipe.frozen)
-    names = tuple(predictor.class_names or ()) or names_in(data)
-    samples = Samples(numbered_as(data, names), predictor.preprocess, recipe, heads, objective)
+    names = tuple(predictor.class_names or ()) or getattr(data, "class_names", None)
+    samples = Samples(numbered_as(data, names), predictor.preprocess, recipe, list(heads), objective)
     image = samples.plain_sample(0).image[None].to(predictor.device)
     outlines, most = _outlines(heads, image), max(2, _JUDGED_VALUES // image.numel())
     if first in outlines:
@@ -106,7 +106,7 @@ def train(
             predictor.trained_on = torch.cat([torch.from_numpy(seen.images()), *earlier]).sort().values
             checked, inputs = None, _inputs(seen, model)
             if val is not None:
-                scan = DataScan(samples.of(numbered_as(val, names)), outlines, processes, "val data")
+                scan = DataScan(replace(samples, items=numbered_as(val, names)), outlines, processes, "val data")
                 checked, inputs = validation(scan, seen, predictor.trained_on, most), inputs | scan.digests("val ")
             labels = (samples.plain_sample(index).targets[first][None] for index in range(len(data)))
             loop = Loop(TrainingLoss(heads, image, recipe, labels, processes), samples)

@@ -12,7 +12,7 @@ from dubito.data.images import PixelRange, read_image, to_float
 from dubito.data.layouts import Example, mnist, open_split
 from dubito.data.layouts.split import Record
 from dubito.data.loader import spaced_indices
-from dubito.training.plans import Plan
+from dubito.training.plans import Plan, scaled_down
 
 _LONGEST_SIDE, _LOOKED_AT = 64, 32
 
@@ -44,8 +44,8 @@ def open_unlabelled(data: Path, split: str | None, pixel_range: PixelRange, plot
 def vae_plan(images: Unlabelled, size: tuple[int, int] | None) -> Plan:
     """Grey images get one channel, and nearly black and white ones a Bernoulli."""
     seen = [to_float(images[index].image) for index in spaced_indices(len(images), _LOOKED_AT)]
-    scale = min(1.0, _LONGEST_SIDE / max(seen[0].shape[:2]))
-    size = size or (max(1, round(seen[0].shape[0] * scale)), max(1, round(seen[0].shape[1] * scale)))
+    height, width = seen[0].shape[:2]
+    size = size or scaled_down(height, width, _LONGEST_SIDE / max(height, width))
     channels = 1 if all((each == each[..., :1]).all() for each in seen) else 3
     is_binary = channels == 1 and np.mean([(np.abs(each - 0.5) > 0.45).mean() for each in seen]) > 0.85
     model = {"shape": (channels, *size), "likelihood": "bernoulli" if is_binary else "gaussian"}

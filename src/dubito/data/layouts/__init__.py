@@ -85,7 +85,8 @@ def open_split(
         )
     layout, splits = _recognise(root, task or ("regression" if depth_scale else None))
     if split is None and None not in splits:
-        split = default or (next(iter(splits)) if _are_one(*splits.values()) else None)
+        first, *others = splits
+        split = default or (first if all(splits[name] == splits[first] for name in others) else None)
     if split not in splits:
         names = sorted(filter(None, splits), key=natural_key)
         problem = "has several splits" if split is None else f"has no labelled split {split!r}"
@@ -117,15 +118,9 @@ def label_kind_of(root: Path) -> str:
 
 def tasks_in(root: Path) -> set[str]:
     """Those for which the data set at `root` has masks, instances or depth as targets."""
-    return {layout.task for layout in LAYOUTS if layout.task in _MAP_LAYOUTS and _is_there(layout, Path(root))}
-
-
-def _is_there(layout: Layout[Any], root: Path) -> bool:
-    return bool(depth_folders.find_depth(root) if layout is depth_folders.LAYOUT else layout.find(root))
-
-
-def _are_one(first: object, *others: object) -> bool:
-    return all(other == first for other in others)
+    # Folders of other values are no depth, so they cannot serve a multi-task model.
+    finders = {layout: layout.find for layout in LAYOUTS} | {depth_folders.LAYOUT: depth_folders.find_depth}
+    return {layout.task for layout, find in finders.items() if layout.task in _MAP_LAYOUTS and find(Path(root))}
 
 
 def _recognise(root: Path, task: str | None) -> tuple[Layout[Any], Any]:

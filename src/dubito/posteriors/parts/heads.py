@@ -1,12 +1,13 @@
 """Working beside one layer: applying it with other weights, and adding channels to what it gives."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from dubito.core.errors import DubitoError
 from dubito.core.modules import channel_axis, submodule
@@ -51,11 +52,9 @@ def _reach(layer: nn.Module) -> list[int]:
     return [(side - 1) * gap + 1 for side, gap in zip(layer.kernel_size, layer.dilation, strict=True)]  # type: ignore[arg-type]
 
 
-@contextmanager
-def rewritten(model: nn.Module, name: str, change: Callable[[nn.Module, Tensor, Tensor], Tensor]) -> Iterator[None]:
-    """For a while, that layer gives ``change(layer, its input, its output)``."""
-    with submodule(model, name).register_forward_hook(lambda layer, args, output: change(layer, args[0], output)):
-        yield
+def rewritten(model: nn.Module, name: str, change: Callable[[nn.Module, Tensor, Tensor], Tensor]) -> RemovableHandle:
+    """A context in which that layer gives ``change(layer, its input, its output)``."""
+    return submodule(model, name).register_forward_hook(lambda layer, args, output: change(layer, args[0], output))
 
 
 def seen_at(fit: FitContext, name: str) -> tuple[Tensor, Tensor]:

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
-from torch import Tensor, nn
+from torch import nn
 
 from dubito.core.errors import DubitoError
 from dubito.core.modules import copied
 from dubito.core.protocols import FitContext
-from dubito.posteriors.parts.trainer import Counts, Tensors, Trained, Trainer, fresh_leaves, pull_towards, sizes_of
+from dubito.posteriors.parts.trainer import Counts, Tensors, Trained, Trainer, fresh_leaves, sizes_of
 from dubito.posteriors.parts.weights import WeightSets
 
 MOST_MEMBERS = 1000
@@ -51,13 +52,9 @@ class SeparateMembers(Members):
         model, trainer = trainer.fit.model, replace(trainer, title=f"member {number + 1} of {self.members}")
         sizes, tensors = sizes_of(model, names), fresh_leaves(_reset(model, names) if self.fresh else model, names)
         counts = self.diversify(trainer, tensors, sizes, number)
-        start = {name: each.detach().clone() for name, each in tensors.items()}
-        stds = {name: size * (10 if self.fresh else 1) for name, size in sizes.items()}
-
-        def loss(picked: list[int]) -> Tensor:
-            return trainer.nll(picked, tensors, counts) + pull_towards(start, stds, tensors) / trainer.observations
-
-        trainer.minimise(tensors, trainer.rates(sizes, 0.1 if self.fresh else 0.02), loss, seed=number)
+        loss = trainer.anchored_loss(tensors, {name: size * (10 if self.fresh else 1) for name, size in sizes.items()})
+        rates = trainer.rates(sizes, 0.1 if self.fresh else 0.02)
+        trainer.minimise(tensors, rates, partial(loss, counts=counts), seed=number)
         return tensors
 
     def diversify(self, trainer: Trainer, start: Tensors, sizes: dict[str, float], number: int) -> Counts | None:

@@ -115,6 +115,16 @@ class Trainer:
             total += int(known(targets).sum())
         return torch.stack(sums).sum() / max(total, 1)
 
+    def anchored_loss(self, tensors: Tensors, prior_stds: Mapping[str, float]) -> Callable[..., Tensor]:
+        """The mean NLL of some batches, with a Gaussian prior around the values that ``tensors`` have now."""
+        centres = {name: each.detach().clone() for name, each in tensors.items()}
+
+        def loss(picked: Sequence[int], counts: Counts | None = None) -> Tensor:
+            pulls = [(tensors[name] - centres[name]).square().sum() / (2 * std**2) for name, std in prior_stds.items()]
+            return self.nll(picked, tensors, counts) + torch.stack(pulls).sum() / self.observations
+
+        return loss
+
     def minimise(
         self, tensors: Tensors, rates: Mapping[str, float], loss_of: Callable[[list[int]], Tensor], seed: int = 0
     ) -> None:
@@ -158,11 +168,6 @@ def sizes_of(model: nn.Module, names: Sequence[str]) -> dict[str, float]:
     own = tensors_in(model)
     sizes = {name: typical_size(own[name]) if own[name].any() or own[name].ndim > 1 else 0.0 for name in names}
     return {name: max(size, sizes.get(name.removesuffix("bias") + "weight", 0)) or 1.0 for name, size in sizes.items()}
-
-
-def pull_towards(centres: Tensors, stds: Mapping[str, float], tensors: Tensors) -> Tensor:
-    """Minus the log of a Gaussian prior, without its constant."""
-    return torch.stack([(tensors[name] - centres[name]).square().sum() / (2 * stds[name] ** 2) for name in stds]).sum()
 
 
 def widened(model: nn.Module) -> nn.Module:

@@ -1,7 +1,7 @@
 """Noise that takes the place of a model's weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -77,15 +77,13 @@ def injected(model: nn.Module, noises: Mapping[str, Noise], sampling: Sampling) 
     return standing_in(model, {name: sampling.inject(noise) for name, noise in noises.items()})
 
 
-@contextmanager
-def standing_in(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
+def standing_in(model: nn.Module, values: Mapping[str, Tensor]) -> AbstractContextManager[None]:
     """``swapped``, for values that were fitted earlier: the model may have moved or changed since."""
     own = {name: tensor_named(model, name) for name in values}
     for name in values:
         if values[name].shape != own[name].shape:
             raise DubitoError(f"The model's {name} has changed its shape since it was fitted; fit again.")
-    with swapped(model, {name: value.to(own[name]) for name, value in values.items()}):
-        yield
+    return swapped(model, {name: value.to(own[name]) for name, value in values.items()})
 
 
 @record("weight_sets")
