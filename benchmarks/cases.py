@@ -1,4 +1,4 @@
-"""The models and inputs of the speed benchmark. The tests check the fast runner on the same ones."""
+"""The models and inputs of the speed benchmark. The tests check the fast engine on the same ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -11,7 +11,7 @@ import dubito
 
 SOURCES = {path: ast.parse(path.read_text("utf8")) for path in Path(dubito.__file__).parent.rglob("*.py")}
 MODULE_STATE = {*vars(nn.Module()), "_orig_mod", "_compiled_call_impl"}
-OF_OTHER_LIBRARIES = {"_asdict", "_exit", "_tqdm_active", "_post_nms_top_n"}
+OF_OTHER_LIBRARIES = {"_asdict", "_replace", "_exit", "_tqdm_active", "_post_nms_top_n"}
 
 
 def is_private(name):

@@ -1,4 +1,4 @@
-"""Running statistics over draws. The three uncertainties are defined here and nowhere else."""
+"""Running statistics over draws, with one plain form of each formula. Engines may bring faster ones."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,12 @@ from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 BatchNorm, Dropout = _BatchNorm, _DropoutNd
+has_storage = torch._C._has_storage
+unintercepted = torch._C._DisableTorchDispatch
+"""A context for dubito's own arithmetic in the middle of a pass, which no observer of the model should see."""
+
+# These give a module's own tables, so that a write to one changes the module.
+child_table, parameter_table, buffer_table = attrgetter("_modules"), attrgetter("_parameters"), attrgetter("_buffers")
 
 # Names in the attributes of a module.
 COMPILED_CHILD, COMPILED_CALL, CHILDREN = "_orig_mod", "_compiled_call_impl", "_modules"
@@ -54,11 +61,6 @@ class Intercepted(TorchDispatchMode):
 set_code_exec_strategy(
     Intercepted.__torch_dispatch__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
 )
-
-
-def unintercepted() -> AbstractContextManager[object]:
-    """For dubito's own arithmetic in the middle of a pass, which no observer of the model should see."""
-    return torch._C._DisableTorchDispatch()
 
 
 def is_intercepted() -> bool:
@@ -103,10 +105,6 @@ def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
-def has_storage(tensor: Tensor) -> bool:
-    return torch._C._has_storage(tensor)
-
-
 def write_count(tensor: Tensor) -> int:
     """It grows with each write in place. Tensors from inference mode keep no count."""
     return 0 if tensor.is_inference() else tensor._version
@@ -130,19 +128,6 @@ def unpickling_function(name: str) -> Callable[..., object]:
 
 def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
-
-
-def child_table(module: nn.Module) -> dict[str, Any]:
-    """The module's own table, so that a write to it changes the module. The same holds for the next two."""
-    return module._modules
-
-
-def parameter_table(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def buffer_table(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
 
 
 def unsaved_buffers(module: nn.Module) -> set[str]:

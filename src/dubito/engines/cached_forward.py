@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from dubito.core.errors import ModelError, first_line
 from dubito.core.fallbacks import log_fallback
 from dubito.core.maps import Maps
 from dubito.core.protocols import Noise
@@ -39,7 +38,7 @@ class CachedForward:
     def play(self, value_of: Callable[[Noise], Tensor]) -> Maps:
         if tape := self._tape:
             try:
-                return Maps(tape.play(lambda slot: value_of(tape.noises[slot]))[None], tape.resizes)
+                return Maps(tape.play(lambda slot: value_of(tape.noises[slot]))[0][None], tape.resizes)
             except Diverged:
                 log_fallback("Some steps of fitting run the whole model", "its code branches on what is learned")
         assert self._forward
@@ -48,10 +47,7 @@ class CachedForward:
 
 def _recorded(forward: Forward) -> Tape | None:
     recorder = _TrainingRecorder()
-    try:
-        forward(0, recorder)
-    except ModelError as error:
-        recorder.obstacle = f"it cannot be recorded ({first_line(error.__cause__ or error)})"
+    recorder.record(forward)
     if recorder.obstacle:
         log_fallback(f"Every step of fitting runs the whole {type(forward.model).__name__}", recorder.obstacle)
     return recorder.tape and resizes_deferred(recorder.tape)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from dubito.core.errors import ModelError, first_line
+from dubito.core.errors import first_line
 from dubito.core.fallbacks import log_fallback
 from dubito.core.maps import Maps
 from dubito.core.torch_internals import quiet_vmap
@@ -37,9 +37,9 @@ class _Plan:
 
     first: Maps | None
     tape: Tape | None
-    operations: int = 0
-    obstacle: str | None = None
-    used_generator: bool = True
+    operations: int
+    obstacle: str | None
+    used_generator: bool
     reruns: list[int] = field(default_factory=list)
 
 
@@ -77,18 +77,22 @@ class FastEngine:
 
     def _plan(self, forward: Forward) -> _Plan:
         recorder = Recorder()
-        try:
-            first, tape = _record(forward, recorder)
-        except ModelError as error:
-            obstacle = f"it cannot be recorded ({first_line(error.__cause__ or error)})"
+        if (output := recorder.record(forward)) is None:
             output = forward(0, plain := Observer())
-            return _Plan(Maps(output[None]), None, obstacle=obstacle, used_generator=plain.used_generator)
+            return _Plan(Maps(output[None]), None, 0, recorder.obstacle, plain.used_generator)
+        with torch.inference_mode():
+            tape = recorder.tape and optimised(recorder.tape)
+        if tape and tape.resizes and tape.output in recorder.last_resized:
+            first = Maps(recorder.last_resized[tape.output][None], tape.resizes)
+        else:
+            first = Maps(output[None])
+        del output  # at full size, it may be large
         program = tape and hash((forward.samples > 1, *(step.op for step in tape.steps)))
         fault = self._faults[program] if program in self._faults else self._check(program, first, tape, forward)
         if fault == _MISMATCH:
             first = Maps(forward(0)[None])
-        obstacle_or_fault = recorder.obstacle or fault
-        return _Plan(first, None if fault else tape, recorder.operations, obstacle_or_fault, recorder.used_generator)
+        obstacle = recorder.obstacle or fault
+        return _Plan(first, None if fault else tape, recorder.operations, obstacle, recorder.used_generator)
 
     def _check(self, program: object, first: Maps, tape: Tape | None, forward: Forward) -> str | None:
         """A blank or broken input proves nothing, so then the next is checked too."""
@@ -110,15 +114,6 @@ def _as_computed(plan: _Plan, forward: Forward) -> Iterator[Maps]:
     yield from (
         replayed(tape, forward, draws, plan.reruns.append) if tape else further_draws(forward, plan.used_generator)
     )
-
-
-def _record(forward: Forward, recorder: Recorder) -> tuple[Maps, Tape | None]:
-    output = forward(0, recorder)
-    with torch.inference_mode():
-        tape = recorder.tape and optimised(recorder.tape)
-    if tape and tape.resizes and tape.output in recorder.last_resized:
-        return Maps(recorder.last_resized[tape.output][None], tape.resizes), tape
-    return Maps(output[None]), tape
 
 
 def replayed(
@@ -172,20 +167,14 @@ def _groups(tape: Tape, forward: Forward, rest: range) -> list[range]:
     return [rest[start : start + size] for start in range(0, len(rest), size)]
 
 
-def _play(tape: Tape, forward: Forward, draws: range) -> Maps:
-    with torch.inference_mode(), forward.precision():
-        if len(draws) == 1:
-            return Maps(tape.play(lambda slot: tape.noises[slot].sample(draws)[0])[None], tape.resizes)
-        noises = {slot: noise.sample(draws) for slot, noise in tape.noises.items()}
-        outputs = torch.vmap(lambda *values: tape.play(dict(zip(noises, values, strict=True)).__getitem__))
-        with quiet_vmap():
-            return Maps(outputs(*noises.values()), tape.resizes)
-
-
 def _played(tape: Tape, forward: Forward, draws: range) -> Maps | None:
     """None where the tape does not hold for these draws, or they do not fit in memory together."""
     try:
-        return _play(tape, forward, draws)
+        with torch.inference_mode(), forward.precision(), quiet_vmap():
+            if len(draws) == 1:
+                return Maps(tape.play(lambda slot: tape.noises[slot].sample(draws)[0])[0][None], tape.resizes)
+            outputs = torch.vmap(lambda *values: tape.play(dict(zip(tape.noises, values, strict=True)).__getitem__)[0])
+            return Maps(outputs(*(noise.sample(draws) for noise in tape.noises.values())), tape.resizes)
     except (Diverged, RuntimeError) as error:
         if len(draws) > 1:
             reason = _DIVERGES if isinstance(error, Diverged) else f"together they failed ({first_line(error)[:80]})"

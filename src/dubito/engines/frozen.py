@@ -1,7 +1,7 @@
 """The engine of one video stream or one long job: the model, as it is at the start, in ONNX Runtime."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -16,7 +16,7 @@ from dubito.engines.fast import FastEngine, gathered, replayed
 from dubito.engines.forward import Forward, Turn
 from dubito.engines.hooks import FeatureCapture
 from dubito.engines.onnx_graphs import to_onnx
-from dubito.engines.parts import Part, SplitTrace, without_writes
+from dubito.engines.parts import Part, SplitTrace, Values, without_writes
 from dubito.engines.rewrite import optimised
 from dubito.engines.tape import Slot
 from dubito.engines.trace import CallKind, Untraceable, trace
@@ -100,7 +100,7 @@ class Session:
         self._inputs = {each.name: slot for each, slot in zip(self._session.get_inputs(), part.inputs, strict=True)}
         self._outputs = part.outputs
 
-    def __call__(self, values: Mapping[Slot, Tensor]) -> Mapping[Slot, Tensor]:
+    def __call__(self, values: Values) -> Values:
         feed = {name: values[slot].detach().contiguous().numpy() for name, slot in self._inputs.items()}
         return dict(zip(self._outputs, map(torch.from_numpy, self._session.run(None, feed)), strict=True))
 

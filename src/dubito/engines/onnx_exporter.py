@@ -39,8 +39,9 @@ class _Player(nn.Module):
         fetched = partial(map_leaves, lambda leaf: values[leaf.number] if isinstance(leaf, Value) else leaf)
         for name, args, kwargs, results in self._program.steps:
             operation = attrgetter(name)(torch.ops)
+            operation = _adaptive_pool if operation is aten.adaptive_avg_pool2d.default else operation
             named = {key: fetched(value) for key, value in kwargs.items()}
-            made = leaves(call_plainly(_REPLACEMENTS.get(operation, operation), fetched(args), named))
+            made = leaves(call_plainly(operation, fetched(args), named))
             values |= {result.number: each for result, each in zip(results, made, strict=True) if result}
         return fetched(self._program.outputs)
 
@@ -50,7 +51,7 @@ def exported(program: Program) -> bytes:
     with torch.no_grad():
         result = torch.onnx.export(
             torch.export.export(_Player(program).eval(), inputs, strict=False),
-            input_names=[*program.input_names, *program.constant_names],
+            input_names=[*(f"input.{index}" for index in range(len(program.inputs))), *program.constant_names],
             opset_version=op.version,
             custom_translation_table={torch.ops.prims.as_strided_scatter.default: _write_view},
             verbose=False,
@@ -96,9 +97,6 @@ def _write_view(whole: Any, part: Any, size: Sequence[int], stride: Sequence[int
     places = torch.arange(math.prod(whole.shape)).as_strided(size, stride, offset).flatten().tolist()
     flat = op.ScatterElements(op.Reshape(whole, [-1]), op.Constant(value_ints=places), op.Reshape(part, [-1]))
     return op.Reshape(flat, op.Shape(whole))
-
-
-_REPLACEMENTS = {aten.adaptive_avg_pool2d.default: _adaptive_pool}
 
 
 def _answer(program: Program) -> bytes | str:

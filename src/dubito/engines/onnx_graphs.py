@@ -51,10 +51,6 @@ class Program:
     outputs: list[Value]
 
     @property
-    def input_names(self) -> list[str]:
-        return [f"input.{index}" for index in range(len(self.inputs))]
-
-    @property
     def constant_names(self) -> list[str]:
         return [f"constant.{index}" for index in range(len(self.constants))]
 
@@ -87,7 +83,7 @@ def _identity(slot: Slot) -> object:
     return slot if tensor is None else (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
 
 
-def cache_folder() -> Path:
+def _cache_folder() -> Path:
     if own := os.environ.get("DUBITO_CACHE"):
         return Path(own, "graphs")
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dubito", "graphs")  # noqa: PTH111
@@ -95,12 +91,12 @@ def cache_folder() -> Path:
 
 def _cached(program: Program) -> bytes:
     """A file holds its graph's checksum and then the graph, so that a damaged one is made again."""
-    path = cache_folder() / f"{_digest(_tools() + repr(program).encode()).hex()}.graph"
+    path = _cache_folder() / f"{_digest(_tools() + repr(program).encode()).hex()}.graph"
     with _LOCK:
         with suppress(OSError):
             stored = path.read_bytes()
             if stored[:32] == _digest(stored[32:]):
-                with suppress(OSError):
+                with suppress(OSError):  # a cache may be read-only
                     path.touch()
                 return stored[32:]
         graph = _exported(program)

@@ -12,8 +12,7 @@ from dubito.engines.layout import aten
 from dubito.engines.tape import Slot, Step, Tape, map_leaves
 from dubito.engines.trace import Trace, Untraceable
 
-PartRunner = Callable[[Mapping[Slot, Tensor]], Mapping[Slot, Tensor]]
-"""Runs one part: from values that include its inputs, to its outputs."""
+Values = Mapping[Slot, Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,13 @@ class Part:
 
 
 class SplitTrace:
-    """Runs a trace through ``runner_for`` each part. To ``share``, it must have no writes in place."""
+    """Runs a trace. To ``share``, it must have no writes in place.
 
-    def __init__(self, trace: Trace, runner_for: Callable[[Part], PartRunner], share: bool = True) -> None:
+    Args:
+        compile: Gives a function from values that include a part's inputs to that part's outputs.
+    """
+
+    def __init__(self, trace: Trace, compile: Callable[[Part], Callable[[Values], Values]], share: bool = True) -> None:
         tape, noisy = trace.tape, set(trace.tape.noises)
         steps: dict[bool, list[Step]] = {False: [], True: []}
         for step in tape.steps:
@@ -42,16 +45,12 @@ class SplitTrace:
             noisy.update(step.makes() if is_noisy else ())
         repeated = Part.of(steps[True], [tape.output, *tape.kept])
         shared = Part.of(steps[False], [tape.output, *tape.kept, *repeated.inputs])
-        self._steps, self._shares = repeated.steps, share
+        self._steps, self.shares_features = repeated.steps, share and noisy.isdisjoint(tape.kept)
         self.operations = len(shared.steps), len(repeated.steps)
-        self._shared, self._repeated = (runner_for(part) if part.outputs else _nothing for part in (shared, repeated))
+        self._shared, self._repeated = (compile(part) if part.outputs else lambda _: {} for part in (shared, repeated))
         self.noises, self._resizes = tape.noises, tape.resizes
         self._images, self._output = trace.images, tape.output
         self._hooks = dict(zip(trace.hooks, tape.kept, strict=True))
-
-    @property
-    def shares_features(self) -> bool:
-        return self._shares and {slot for step in self._steps for slot in step.makes()}.isdisjoint(self._hooks.values())
 
     def draws(self, forward: Forward, noise_for: Callable[[Slot, int], Tensor]) -> Iterator[Maps]:
         """Each draw of ``forward``, whose captures are filled. ``noise_for`` gives a slot's value in a draw."""
@@ -80,16 +79,12 @@ class SplitTrace:
         images = {self._images: forward.images}
         return images | dict(self._shared(images))
 
-    def _fill_captures(self, forward: Forward, values: Mapping[Slot, Tensor]) -> None:
+    def _fill_captures(self, forward: Forward, values: Values) -> None:
         for capture in forward.captures:
             capture.input_size = tuple(forward.images.shape[2:])
             capture.features = {
                 hook: values[self._hooks[hook]] for hook in capture.hooks.values() if hook in self._hooks
             }
-
-
-def _nothing(values: Mapping[Slot, Tensor]) -> Mapping[Slot, Tensor]:
-    return {}
 
 
 def without_writes(trace: Trace) -> Trace:

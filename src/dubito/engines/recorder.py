@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
+from dubito.core.errors import ModelError, first_line
 from dubito.core.protocols import Noise
 from dubito.core.torch_internals import arguments_of
-from dubito.engines.forward import Observer
+from dubito.engines.forward import Forward, Observer
 from dubito.engines.heap import release_freed_memory
 from dubito.engines.layout import aten, call
 from dubito.engines.rewrite import RESIZE_MODES
@@ -52,6 +53,14 @@ class Recorder(Observer):
         self._constants: dict[StorageWeakRef, list[Slot]] = {}
         self._writes_through_views = False
         self._kept: list[Slot] = []
+
+    def record(self, forward: Forward) -> Tensor | None:
+        """The output of draw 0, or None if the model fails as it is recorded."""
+        try:
+            return forward(0, self)
+        except ModelError as error:
+            self.obstacle = f"it cannot be recorded ({first_line(error.__cause__ or error)})"
+            return None
 
     def watching(self, model: nn.Module) -> AbstractContextManager[object]:
         return _ExitWatch(self)

@@ -1,8 +1,7 @@
 """Which noise reaches the output, and in which module it enters."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any
 
 from torch import Tensor, jit, nn
 
@@ -17,43 +16,44 @@ _LAYERS = {*CONVOLUTIONS, aten.conv_transpose2d.input, aten.conv3d.default, aten
 
 
 class _SiteNamer(Observer):
-    def __init__(self, inner: Observer) -> None:
-        self.inner = inner
-        self.running = [""]
+    """Notes in which module each noise enters."""
+
+    def __init__(self) -> None:
+        super().__init__()
         self.sites: list[Site] = []
+        self._running = [""]
 
     def watching(self, model: nn.Module) -> AbstractContextManager[object]:
         for name, module in model.named_modules():
             if not isinstance(module, jit.ScriptModule):
-                module.register_forward_pre_hook(partial(self.enter, name))
-                module.register_forward_hook(self.leave)
-        return self.inner.watching(model)
-
-    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.inner.run(op, args, kwargs)
+                module.register_forward_pre_hook(partial(self._enter, name))
+                module.register_forward_hook(self._leave)
+        return super().watching(model)
 
     def saw_noise(self, noise: Noise, value: Tensor) -> None:
-        self.sites.append(Site(self.running[-1], noise))
-        self.inner.saw_noise(noise, value)
+        self.sites.append(Site(self._running[-1], noise))
+        super().saw_noise(noise, value)
 
-    def saw_output(self, output: Tensor, used_generator: bool) -> None:
-        self.inner.saw_output(output, used_generator)
+    def _enter(self, name: str, *_: object) -> None:
+        self._running.append(name)
 
-    def enter(self, name: str, *_: object) -> None:
-        self.running.append(name)
+    def _leave(self, *_: object) -> None:
+        self._running.pop()
 
-    def leave(self, *_: object) -> None:
-        self.running.pop()
+
+class _SiteRecorder(_SiteNamer, Recorder):
+    """Its tape also tells which of the sites reach the output."""
 
 
 def find_sites(forward: Forward) -> list[Site]:
     """The sites in the order that one pass meets them. Where it cannot be recorded, all of them count."""
-    recorder = Recorder()
-    try:
-        sites = _named_sites(forward, recorder)
-    except ModelError:
-        return _named_sites(forward, Observer())
-    return [site for site in sites if recorder.tape is None or site.noise in recorder.tape.noises.values()]
+    with suppress(NoNoise):
+        with suppress(ModelError):
+            forward(0, seen := _SiteRecorder())
+            return [site for site in seen.sites if seen.tape is None or site.noise in seen.tape.noises.values()]
+        forward(0, namer := _SiteNamer())
+        return namer.sites
+    return []
 
 
 def noise_is_last(forward: Forward) -> bool:
@@ -67,11 +67,3 @@ def noise_is_last(forward: Forward) -> bool:
 
 def is_one_layer(tape: Tape) -> bool:
     return sum(step.op in _LAYERS for step in tape.steps) <= 1
-
-
-def _named_sites(forward: Forward, observer: Observer) -> list[Site]:
-    try:
-        forward(0, namer := _SiteNamer(observer))
-    except NoNoise:
-        return []
-    return namer.sites

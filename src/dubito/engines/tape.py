@@ -91,11 +91,7 @@ class Tape:
         slots = [*self.noises, self.output, *(slot for step in self.steps for slot in step.makes())]
         return max(slot.shape.numel() for slot in slots)
 
-    def play(self, noise_for: Callable[[Slot], Tensor]) -> Tensor:
-        """The output of one draw."""
-        return self.play_all(noise_for)[0]
-
-    def play_all(self, noise_for: Callable[[Slot], Tensor], call: Callable[..., Any] = call) -> list[Tensor]:
+    def play(self, noise_for: Callable[[Slot], Tensor], call: Callable[..., Any] = call) -> list[Tensor]:
         """The output, then ``kept``. Noise is fetched when it is first read, and tensors go once they are spent."""
         wanted = [self.output, *self.kept]
         last_reader = {slot: step for step in self.steps for slot in step.reads()}

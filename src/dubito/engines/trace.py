@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dubito.core.errors import DubitoError, ModelError, first_line
+from dubito.core.errors import DubitoError
 from dubito.core.protocols import Posterior, Task
 from dubito.engines.forward import Forward
 from dubito.engines.hooks import FeatureCapture, FeatureHook
@@ -52,10 +52,7 @@ def trace(forward: Forward) -> Trace:
     """Draws are numbered as if there were no ``forward.turn``. The captures only say which hooks to keep."""
     tracer = Tracer()
     captures = [_TracedCapture(each, tracer) for each in forward.captures]
-    try:
-        replace(forward, samples=forward.cycle, turn=None, captures=captures)(0, tracer)
-    except ModelError as error:
-        raise Untraceable(f"it cannot be recorded ({first_line(error.__cause__ or error)})") from error
+    tracer.record(replace(forward, samples=forward.cycle, turn=None, captures=captures))
     with torch.inference_mode():
         return Trace(tracer.images, shortened(tracer.checked_tape()), tracer.hooks)
 

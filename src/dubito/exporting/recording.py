@@ -1,6 +1,6 @@
 """A predictor's whole call on one tape, from images to named outputs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from dubito.core.prediction import Prediction
 from dubito.core.torch_internals import Intercepted
 from dubito.engines.forward import Forward
 from dubito.engines.layout import call_plainly
-from dubito.engines.parts import Part, SplitTrace, without_writes
+from dubito.engines.parts import Part, SplitTrace, Values, without_writes
 from dubito.engines.recorder import written_by
 from dubito.engines.rewrite import masks_folded
 from dubito.engines.tape import Slot, Tape
@@ -115,7 +115,7 @@ class ExportEngine:
         if not split.shares_features:
             return split.draws(forward, noise_for)
         tape = masks_folded(split.rest(forward))
-        outputs = (tape.play_all(partial(noise_for, draw=draw), call_plainly)[0] for draw in range(forward.samples))
+        outputs = (tape.play(partial(noise_for, draw=draw), call_plainly)[0] for draw in range(forward.samples))
         return (Maps(output[None], tape.resizes) for output in outputs)
 
 
@@ -124,13 +124,10 @@ def _split(traced: Trace) -> SplitTrace:
         return SplitTrace(without_writes(traced), lambda part: partial(_play, part))
     except Untraceable:
         # The exporter can follow writes through views. It also merges the steps that all draws repeat alike.
-        return SplitTrace(traced, lambda part: partial(_play_on_copies, part), share=False)
+        return SplitTrace(traced, lambda part: partial(_play, part), share=False)
 
 
-def _play(part: Part, values: Mapping[Slot, Tensor]) -> Mapping[Slot, Tensor]:
+def _play(part: Part, values: Values) -> Values:
+    """On copies, since its steps may write to them."""
     tape = Tape({}, part.steps, part.outputs[0], kept=part.outputs[1:])
-    return dict(zip(part.outputs, tape.play_all(values.__getitem__, call_plainly), strict=True))
-
-
-def _play_on_copies(part: Part, values: Mapping[Slot, Tensor]) -> Mapping[Slot, Tensor]:
-    return _play(part, {slot: values[slot].clone() for slot in part.inputs})
+    return dict(zip(part.outputs, tape.play(lambda slot: values[slot].clone(), call_plainly), strict=True))
