@@ -9,15 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dubito.cli.console import complain, progress_bar
-from dubito.cli.options import (
-    Inputs,
-    Model,
-    ModelOptions,
-    Overwrite,
-    Seed,
-    keep_earlier,
-    with_model_options,
-)
+from dubito.cli.options import Inputs, Model, ModelOptions, Overwrite, Seed, keep_earlier, with_model_options
 from dubito.core.errors import DubitoError
 from dubito.core.files import check_writable, identity, refuse_replacing, same_file
 from dubito.data.files import files_below
@@ -64,17 +56,10 @@ def rank(
             stack.enter_context(processes.locking(frames))
         predictor, failures = options.load(model), Failures(complain)
         refuse_replacing([out], chain((each.path for each in candidates + done), options.files_of(model)))
+        journal = journals.open(lambda: [fingerprint_of(predictor), seed, by, every])
         with progress_bar("Scoring") as advance:
-            chosen = RankJob(
-                predictor=predictor,
-                journal=journals.open(lambda: [fingerprint_of(predictor), seed, by, every]),
-                failures=failures,
-                processes=processes,
-                seed=seed,
-                every=every,
-                on_progress=advance,
-                by=by,
-            ).run(candidates, done, top)
+            job = RankJob(predictor, journal, failures, processes, advance, seed, every, by=by)
+            chosen = job.run(candidates, done, top)
         if not processes.is_first:
             return
         if chosen or not failures.messages:

@@ -20,7 +20,7 @@ from dubito.predictor.predictor import Predictor
 from dubito.predictor.saving import settings_of
 from dubito.report.charts import Chart, plot_against_draws
 from dubito.report.page import write_page
-from dubito.report.verdict import Baseline, Conditions, table_rows, verdict
+from dubito.report.verdict import Baseline, table_rows, verdict
 from dubito.tasks.judges.base import Step
 from dubito.tasks.views.base import view_of
 from dubito.video.smoothing import Smoothing
@@ -47,6 +47,7 @@ class Comparison:
     ) -> None:
         self.predictor, self.seed, self.smooth, self.fps, self.state = predictor, seed, smooth, fps, EvalState()
         self._plain, self._judge, self._class_mapping = predictor.plain(), predictor.task.judge(), class_mapping
+        self._calibration = predictor.calibration or predictor.task.calibration()
         self._given = {"smooth": smooth if isinstance(smooth, str) else repr(smooth), "fps": fps, **(settings or {})}
         value_range = predictor.task.view().fit_value_range(map(partial(predictor, seed=seed), [first.images]))
         self._view = view_of(predictor, value_range)
@@ -59,10 +60,11 @@ class Comparison:
     def result(self) -> dict[str, Any]:
         """Our metrics, with the plain model's under ``"plain"`` and, once calibrated, ``"plain_calibrated"``."""
         (ours, plain), baseline = self._results, self._baseline
+        findings, seen = self._judge.findings(ours, plain, baseline), self.state.seen_before / ours["images"]
         return ours | {
             "plain": plain,
             "plain_calibrated": {**baseline.figures, **baseline.fitted, "fitted_on": "the judged images"},
-            "verdict": self._verdict(),
+            "verdict": verdict(findings, ours, baseline, self._judge.wording, self._calibration.coverage, seen),
             "settings": self.settings(),
             "class_mapping": [list(pair) for pair in self._class_mapping],
         }
@@ -106,8 +108,7 @@ class Comparison:
         plain = replace(predicted(self._plain, batch, self.seed), number=step.number, motion=step.motion)
         state.plain.add(plain)
         self._judge.sample(state.pixels, step, plain, lambda each: self._plain.variant(calibration=each)(batch.images))
-        calibrated_on = self._judge.risk_learned_on(self.predictor.calibration)
-        state.seen_before += count_known(batch.images, self.predictor.trained_on, calibrated_on)
+        state.seen_before += count_known(batch.images, self.predictor.trained_on, self._calibration.learned_on)
         # One image is right or wrong as a whole, so how sure the model was breaks the ties.
         ties = np.nan_to_num(1e-3 / (1 + scores.uncertainty)) * (not step.prediction.map_size)
         for index in range(len(step.targets)):
@@ -130,13 +131,6 @@ class Comparison:
         for batch in batches:
             scorecard.add(predicted(predictor, batch, self.seed))
         return scorecard.result()
-
-    def _verdict(self) -> list[str]:
-        (ours, plain), calibration = self._results, self.predictor.calibration
-        trained, calibrated = self.state.seen_before / ours["images"]
-        conditions = Conditions(calibration.coverage if calibration else None, trained > 0.5, calibrated > 0.25)
-        findings = self._judge.findings(ours, plain, self._baseline)
-        return verdict(findings, ours, self._baseline, conditions, self._judge.wording)
 
     @cached_property
     def _baseline(self) -> Baseline:

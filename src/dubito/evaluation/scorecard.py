@@ -42,15 +42,13 @@ class Scorecard(Mergeable):
 
     def result(self) -> dict[str, float]:
         self._check.finish()
-        errors, _, uncertainties, coverage = np.concatenate(self._images, 1)
+        errors, _, scores, coverage = np.concatenate(self._images, 1)
         if np.isnan(errors).all():
             raise DubitoError("Every target is ignored or missing; check ignore_index, or give labelled data.")
         result = self.metrics.result()
-        if not np.isnan(uncertainties).all():
-            result["kendall_tau"] = kendall_tau(errors, uncertainties)
-            result |= {
-                f"ranking_iou_{share}": ranking_iou(errors, uncertainties, share / 100) for share in _RANKING_PERCENTS
-            }
+        if not np.isnan(scores).all():
+            result["kendall_tau"] = kendall_tau(errors, scores)
+            result |= {f"ranking_iou_{share}": ranking_iou(errors, scores, share / 100) for share in _RANKING_PERCENTS}
         if self._unfamiliar:
             result["unfamiliar"] = float(np.mean(self._unfamiliar))
         if not np.isnan(coverage).all():

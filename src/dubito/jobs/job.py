@@ -29,7 +29,7 @@ PART_FRAMES = 600
 """A video is worked on in parts of this length, each of which depends on no other."""
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Job:
     """A subclass fills the rows of each input. One that fails is listed in ``failures``, and the rest go on.
 
@@ -42,9 +42,9 @@ class Job:
     journal: Journal
     failures: Failures
     processes: Processes
+    on_progress: Callable[[float, float], None]
     seed: int = 0
     every: int = 1
-    on_progress: Callable[[float, float], None] = lambda done, total: None
     _fastest: Predictor = field(init=False)
     _at_once: int = 1
     _model_lock: AbstractContextManager[object] = field(default_factory=threading.Lock)
@@ -89,12 +89,15 @@ class Job:
         if self._fastest is not self.predictor:
             self._model_lock = nullcontext()
         with fused.switched(are_many(alone)):
-            self._work(pending, partial(self._report, len(entries) - len(pending), len(entries)))
+            self._work(pending, len(entries))
         self.failures.join(self.processes.gathered(self.failures.by_source))
         if self.processes.count > 1 and self.processes.is_first:
             self.journal.read()
 
-    def _work(self, pending: Sequence[Pending], report: Callable[[int, float], None]) -> None:
+    def _work(self, pending: Sequence[Pending], total: int) -> None:
+        def report(number: int, share: float) -> None:
+            self.on_progress(total - len(pending) + number + share, total)
+
         for is_video, run in groupby(enumerate(pending), lambda pair: pair[1].entry.is_video):
             if is_video:
                 for number, each in run:
@@ -106,9 +109,6 @@ class Job:
                 with self.failures.caught(entry.source):
                     finish()
                 report(number, 1)
-
-    def _report(self, done: int, total: int, number: int, share: float) -> None:
-        self.on_progress(done + number + share, total)
 
     def _image(self, entry: Entry) -> None:
         self.do_image(entry := entry.blank())

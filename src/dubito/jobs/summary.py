@@ -18,10 +18,10 @@ from dubito.jobs.detections import Numbering, write_detections
 from dubito.jobs.results import REPORT, SUMMARY, ResultsFolder, picture_name
 from dubito.report.page import embedded, write_page
 from dubito.report.table import write_csv
-from dubito.report.timeline import Timeline, timeline
 
 _CARDS = 40
 _SECONDS_APART = 0.5
+_TIMELINE_SIZE, _TIMELINE_POINTS = (1000, 100), 500  # as in the template's SVG
 _MEASURES = ("total", "aleatoric", "epistemic")
 
 
@@ -66,7 +66,7 @@ def write_summary(
         unit=unit,
         measures=[*_MEASURES, *(name for name in extras if name in ("risk", "novelty"))],
         failures=failures,
-        timelines=_timelines(results, shown),
+        timelines=list(_timelines(results, shown)),
         small_pictures=all(picture.shape[1] <= 640 for picture in pictures.values()),
         cards=[
             {
@@ -102,14 +102,18 @@ def _apart(cards: Iterable[_Card]) -> list[_Card]:
     return list(islice(filter(is_apart, sorted(cards, key=lambda card: -card.row["total"])), _CARDS))
 
 
-def _timelines(results: ResultsFolder, shown: Sequence[_Card]) -> list[Timeline]:
-    """For each video that has a frame on the page."""
-    lines = []
+def _timelines(results: ResultsFolder, shown: Sequence[_Card]) -> Iterator[dict[str, object]]:
+    """Total uncertainty over time, for each video that has a card. A long one keeps the peak of each stretch."""
     for name, source in {card.entry.name: card.entry.source for card in shown if card.entry.is_video}.items():
-        points = ((row["time"], row["total"]) for part in results.journal.unbroken(name) for row in part.rows)
-        numbers = {card.row["frame"]: number for number, card in enumerate(shown, 1) if card.entry.name == name}
-        lines.append(timeline(source, np.fromiter(points, np.dtype((float, 2))), numbers))
-    return lines
+        rows = ((row["time"], row["total"]) for part in results.journal.unbroken(name) for row in part.rows)
+        frames: np.ndarray = np.fromiter(rows, np.dtype((float, 2)))
+        seconds, highest = frames.max(0).tolist()
+        places = np.abs(frames / (seconds or 1, highest or 1) - (0, 1)) * _TIMELINE_SIZE
+        peaks = (each[each[:, 1].argmin()] for each in np.array_split(places, min(len(places), _TIMELINE_POINTS)))
+        cards = sorted((card.row["frame"], number) for number, card in enumerate(shown, 1) if card.entry.name == name)
+        marks = [(*places[frame].round(1), number) for frame, number in cards]
+        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in peaks)
+        yield {"source": source, "seconds": seconds, "highest": highest, "points": points, "marks": marks}
 
 
 def _pictures(results: ResultsFolder, shown: Sequence[_Card]) -> Iterator[tuple[tuple[str, int], np.ndarray]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from dubito.report.legend import font
+from dubito.report.panels import font
 
 _PICTURE, _LINE, _GAP = (240, 180), 20, 8
 _RIGHT, _WRONG = (20, 120, 50), (190, 30, 30)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dubito.metrics.jackknife import Estimates, Jackknife
+from dubito.metrics.tally import Floats
 
 Figures = Mapping[str, float]
 
@@ -118,15 +119,6 @@ class Baseline:
 
 
 @dataclass(frozen=True)
-class Conditions:
-    """The ``coverage`` that was promised, and whether many of the judged images were learned from."""
-
-    coverage: float | None
-    were_trained_on: bool
-    were_calibrated_on: bool
-
-
-@dataclass(frozen=True)
 class Finding:
     """``gain`` is over the calibrated plain model, and ``plain_gain`` over the plain model as it is."""
 
@@ -137,11 +129,16 @@ class Finding:
 
 
 def verdict(
-    findings: list[Finding], ours: Figures, baseline: Baseline, conditions: Conditions, wording: Wording
+    findings: list[Finding], ours: Figures, baseline: Baseline, wording: Wording, coverage: float | None, seen: Floats
 ) -> list[str]:
-    """The headline, then its reasons."""
-    coverage, conformal = conditions.coverage, wording.conformal
-    if conditions.were_calibrated_on:
+    """The headline, then its reasons.
+
+    Args:
+        coverage: What calibration promised.
+        seen: The shares of the judged images that were given to ``fit``, and to ``calibrate``.
+    """
+    (trained_on, calibrated_on), conformal = seen, wording.conformal
+    if calibrated_on > 0.25 and lead_score(ours) == "risk":
         caution = " That counts for nothing, since the risk was learned on these images; judge on others."
         findings[0] = Finding(findings[0].text + caution)
     promises = [
@@ -153,7 +150,7 @@ def verdict(
         for name, held, level in promises
         if level - held > max(_SHORTFALL * (1 - level), _LEAST_SHORTFALL)
     ]
-    headline = _ON_TRAINING_IMAGES if conditions.were_trained_on else _headline(findings, wording.rival, broken)
+    headline = _ON_TRAINING_IMAGES if trained_on > 0.5 else _headline(findings, wording.rival, broken)
     lines = [headline, *(each.text for each in findings)]
     if coverage and "conformal_coverage" in ours:
         lines.append(f"{conformal.capitalize()} hold {ours['conformal_coverage']:.1%}, for a stated {coverage:.0%}.")

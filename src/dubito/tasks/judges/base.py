@@ -91,7 +91,7 @@ class Judge:
 
     def answers(self, prediction: Any) -> Tensor:
         """Labels, as integers or truth values, or else real values. They have the shape of the targets."""
-        raise NotImplementedError
+        return getattr(prediction, self.task.view().answer)
 
     def errors(self, prediction: Any, targets: Tensor) -> Tensor:
         """For each target: 1 where a label is wrong, or the absolute error of a value."""
@@ -110,10 +110,6 @@ class Judge:
     def example(self, prediction: Any, index: int) -> Any:
         """The prediction for one image of a batch."""
         return prediction.map(lambda values: values[index : index + 1])
-
-    def risk_learned_on(self, calibration: Any) -> Tensor | None:
-        """The fingerprints of the images on which the first of ``findings`` would be flattered."""
-        return None
 
     def settings(self, options: Mapping[str, object], model: nn.Module) -> dict[str, object]:
         """What the figures depend on, given all the task's ``options``."""

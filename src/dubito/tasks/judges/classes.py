@@ -58,16 +58,10 @@ class ClassJudge(Judge):
         valid, *totals = parts.reshape(len(parts), len(step.targets), -1).sum(2)
         return ImageScores(*ratio(totals, valid))
 
-    def answers(self, prediction: Any) -> Tensor:
-        return prediction.labels
-
     def uncertainties(self, prediction: Any) -> dict[str, Tensor]:
         found, shape = self.as_classes(prediction), prediction.total.shape
         more = {"variation_ratio": found.variation_ratio, "variance": found.variance}
         return {name: values.reshape(shape) for name, values in (found.scores() | more).items()}
-
-    def risk_learned_on(self, calibration: Any) -> Tensor | None:
-        return calibration.learned_on if calibration else None
 
     def sample(self, pixels: PixelSample, ours: Step, plain: Step, rerun: Callable[[Any], Any]) -> None:
         """The sample is taken at the working size, where a temperature acts."""
@@ -93,10 +87,8 @@ class ClassJudge(Judge):
         jackknife, draws = Jackknife(units), Maps(torch.from_numpy(logits.T).float()[None, None].contiguous())
         temperature = ClassCalibration().fit_scale(draws, torch.from_numpy(truth)[None]).temperature
 
-        def estimates(
-            true: np.ndarray, confidence: np.ndarray, is_right: np.ndarray, *uncertainties: np.ndarray
-        ) -> Estimates:
-            aurocs = (jackknife.auroc(units, each, is_right) for each in uncertainties)
+        def estimates(true: np.ndarray, confidence: np.ndarray, is_right: np.ndarray, *scores: np.ndarray) -> Estimates:
+            aurocs = (jackknife.auroc(units, each, is_right) for each in scores)
             return {
                 "nll": jackknife.mean(units, log_loss(torch.from_numpy(true)).numpy()),
                 "ece": jackknife.calibration_error(units, confidence, is_right),

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dubito.calibration.regression import fit_variance
 from dubito.core.labels import known
@@ -45,9 +44,6 @@ class ValueJudge(Judge):
         )
         squared, *others = ratio([sums.squared_error, far, sums.variance, covered], sums.valid)
         return ImageScores(np.sqrt(squared), *others)
-
-    def answers(self, prediction: RegressionPrediction) -> Tensor:
-        return prediction.mean
 
     def sample(self, pixels: PixelSample, ours: Step, plain: Step, rerun: Callable[[Any], Any]) -> None:
         theirs = plain.unresized

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from dubito.core.prediction import Prediction, resize_maps
 from dubito.core.protocols import Task
-from dubito.report.legend import Colour
-from dubito.report.panels import captioned, fitted
+from dubito.report.panels import Colour, captioned, fitted
 
 if TYPE_CHECKING:
     from dubito.predictor.predictor import Predictor
@@ -28,7 +27,7 @@ class View:
 
     unit: ClassVar[str] = "entropy in nats"
     answer: ClassVar[str] = "labels"
-    """Which of ``arrays`` is the prediction itself."""
+    """The attribute of a prediction, and the saved array, that targets are compared with."""
 
     @property
     def tables(self) -> list[str]:
@@ -36,11 +35,11 @@ class View:
         return []
 
     def panels(self, picture: np.ndarray, prediction: Any) -> list[np.ndarray]:
-        """For a map: what the model says, and then where it is unsure."""
+        """For a map or objects: what the model says, and then where it is unsure."""
         raise NotImplementedError
 
     def truth_panels(self, picture: np.ndarray, prediction: Any, truth: Any) -> list[np.ndarray]:
-        """For a map: what the model says, where it is wrong, and where it expected to be."""
+        """For a map or objects: what the model says, where it is wrong, and where it expected to be."""
         raise NotImplementedError
 
     def caption(self, prediction: Any, truth: Any = None) -> list[str]:
@@ -63,12 +62,9 @@ class View:
         """A colour scale, if only the data can show one. ``predictions`` are computed as they are read."""
         return None
 
-    def is_panelled(self, prediction: Prediction) -> bool:
-        return bool(prediction.map_size)
-
     def overlay(self, image: np.ndarray, prediction: Prediction, truth: Any = None) -> np.ndarray:
         picture = fitted(image)
-        if not self.is_panelled(prediction):
+        if not (prediction.map_size or self.task.finds_objects):
             return captioned(picture, *self.caption(prediction, truth))
         if truth is None:
             return np.hstack(self.panels(picture, prediction))

@@ -10,11 +10,9 @@ from torch import Tensor
 
 from dubito.core.objects import SURE, ObjectPrediction, Objects
 from dubito.core.opencv import cv2
-from dubito.core.prediction import Prediction
 from dubito.metrics.coco import coco_box, run_lengths
 from dubito.objects.proofreading import instance_map, likely_mistakes, mask_entropy
-from dubito.report.legend import font
-from dubito.report.panels import captioned, heat
+from dubito.report.panels import captioned, font, heat
 from dubito.tasks.views.base import View
 
 DETECTIONS, IDS, UNLISTED = "detections.json", "detections.ids.json", "detections.unlisted.json"
@@ -31,9 +29,6 @@ class ObjectView(View):
     @property
     def tables(self) -> list[str]:
         return [DETECTIONS, IDS, UNLISTED, *[PROOFREADING] * self.task.has_masks]
-
-    def is_panelled(self, prediction: Prediction) -> bool:
-        return True
 
     def panels(self, picture: np.ndarray, prediction: ObjectPrediction) -> list[np.ndarray]:
         panels = [self._objects(picture, prediction)]
