@@ -9,7 +9,7 @@ from torch.distributions import Beta, MultivariateNormal, Normal, Uniform
 import dubito
 from dubito import mcmc
 from dubito.mcmc.adaptation import Tuning
-from dubito.mcmc.hamiltonian import Place, leapfrog
+from dubito.mcmc.hamiltonian import leapfrog, state_at
 
 pytestmark = pytest.mark.filterwarnings("error::dubito.mcmc.NotMixedWarning")
 COVARIANCE = torch.tensor([[100.0, 0.95], [0.95, 0.01]])
@@ -97,10 +97,9 @@ def test_an_asymmetric_proposal_is_corrected():
 
 
 def test_one_leapfrog_has_its_known_value():
-    def at(points):
-        return Place(points, normal(points), -points)
-
-    end, momentum = leapfrog(at, at(torch.ones(1, 1)), torch.zeros(1, 1), Tuning(0.1, torch.ones(1)), 1)
+    end, momentum = leapfrog(
+        normal, state_at(normal, torch.ones(1, 1)), torch.zeros(1, 1), Tuning(0.1, torch.ones(1)), 1
+    )
     assert (end.points.item(), momentum.item()) == pytest.approx((0.995, -0.09975))
 
 

@@ -97,3 +97,8 @@ def test_split_and_merge_equals_one_pass(seed, cut):
 def test_bad_input_is_named(mean, variance, message):
     with pytest.raises(DubitoError, match=message):
         measure(torch.tensor(mean), torch.tensor(variance), torch.ones(1))
+
+
+def test_an_unknown_noise_is_refused():
+    with pytest.raises(DubitoError, match="noise is 'normal'; use 'gaussian' or 'laplace'"):
+        RegressionMetrics("normal")

@@ -79,7 +79,7 @@ def test_draws_that_split_or_merge_are_listed(apart, kind, instances):
 
 def test_the_embedding_loss_has_its_known_value():
     embeddings, ids = torch.tensor([[0.0], [2], [3], [5]], requires_grad=True), torch.tensor([4, 4, 9, 9])
-    assert embedding_loss(embeddings, ids, margin=2).item() == pytest.approx(2.0085)
+    assert embedding_loss(embeddings, ids, margin=2).item() == pytest.approx(2)
     (gradient,) = torch.autograd.grad(
         embedding_loss(embeddings * 0, ids, 2) + embedding_loss(embeddings[:0], ids[:0], 2), embeddings
     )

@@ -92,6 +92,15 @@ def test_map_has_its_known_value_and_needs_no_detections():
     assert metrics.result()["map"] == 0 == metrics.result()["pdq"]
 
 
+def test_scores_and_box_errors_have_their_known_values():
+    metrics = ObjectMetrics()
+    for box, score, risk in (([11, 10, 20, 23], 0.65, 0.1), (STRAY, 0.95, 0.9)):
+        metrics.update(replace(grouped([[(box, [score])]]), risk=torch.tensor([risk])), truth(BOX))
+    expected = {"auroc_confidence": 0, "auroc_risk": 1, "box_mae": 1, "ece": (0.35 + 0.95) / 2, "images": 2}
+    assert {name: metrics.result()[name] for name in expected} == pytest.approx(expected)
+    assert metrics.column("unit").tolist() == [0, 1]
+
+
 def test_calibration_makes_scores_and_box_intervals_honest():
     rng, boxes = np.random.default_rng(0), np.array([[x, 20, x + 60, 80] for x in range(20, 900, 100)])
 

@@ -86,24 +86,36 @@ def two_things():
     return image, known, unknown
 
 
-def test_the_hierarchy_is_a_tree_whose_levels_rise(two_things):
-    tree = build_hierarchy(colour_boundaries(two_things[0]))
-    assert tree.nodes[-1] == 2 ** (int(tree.cells.max()) + 1) - 1 and tree.levels.max() == 1
-    assert all(first | second == node and not first & second for node, (first, second) in tree.children.items())
+def test_the_hierarchy_joins_each_thing_before_it_crosses_the_outline(two_things):
+    image, known, unknown = two_things
+    tree = build_hierarchy(colour_boundaries(image))
+    assert tree.nodes[-1] == 2 ** (int(tree.cells.max()) + 1) - 1
+    for mask in (known, unknown):
+        inside = np.bincount(tree.cells.ravel(), mask.ravel()) > np.bincount(tree.cells.ravel()) / 2
+        ends = inside[tree.edges].sum(1)
+        assert tree.levels[ends == 2].max() < tree.levels[ends == 1].min()
+        assert sum(1 << int(cell) for cell in np.flatnonzero(inside)) in tree.nodes
 
 
 @pytest.mark.parametrize("detections", [[], [([20, 35, 70, 85], [0.95])], [([20, 35, 70, 85], [0.95], [[1]])]])
 def test_each_region_is_a_detection_or_unknown(two_things, detections):
     image, known, unknown = two_things
     prediction = grouped([detections], size=(120, 160))
-    cut, annealed = (open_set(image, prediction, steps=steps) for steps in (0, 500))
-    assert annealed.energy <= cut.energy and np.array_equal(
-        np.unique(annealed.regions), np.arange(len(annealed.objects))
-    )
+    annealed = open_set(image, prediction, steps=500)
+    assert np.array_equal(np.unique(annealed.regions), np.arange(len(annealed.objects)))
     for mask, expected in ((known, 0 if detections else -1), (unknown, -1)):
         region = np.bincount(annealed.regions[mask]).argmax()
         found = annealed.regions == region
         assert (found & mask).sum() / (found | mask).sum() > 0.7 and annealed.objects[region] == expected
+
+
+def test_annealing_joins_two_halves_that_the_hierarchy_keeps_apart():
+    """The green half merges with the background first, so no node of the tree is the detected object."""
+    image, prediction = np.full((60, 80, 3), 90, np.uint8), grouped([[([16, 6, 60, 54], [0.95])]], size=(60, 80))
+    image[10:30, 20:56], image[30:50, 20:56] = (220, 40, 40), (90, 130, 90)
+    cut, annealed = (open_set(image, prediction, steps=steps) for steps in (0, 500))
+    assert cut.unknown.all() and annealed.energy < cut.energy
+    assert not annealed.unknown[12:48, 22:54].any() and annealed.unknown[:, :15].all()
 
 
 def test_accepted_labels_are_as_accurate_as_asked_and_can_be_balanced():

@@ -70,7 +70,8 @@ def test_segnet_starts_from_vgg16(monkeypatch):
 def test_each_takes_an_odd_size_on_the_fast_path_and_is_rebuilt(create, tmp_path):
     model, images = create().eval(), torch.randn(2, 3, 45, 61)
     p = dubito.wrap(model, samples=3)
-    assert p(images).shape in ((2, 3, 45, 61), (2, 3)) and p.placed.where == "own"
+    shape = (2, 3) if isinstance(model, (Classifier, SmallConvNet)) else (2, 3, 45, 61)
+    assert p(images).shape == shape and p.placed.where == "own"
     assert_close(p(images).probs, dubito.wrap(model, samples=3, runner="plain")(images).probs, atol=1e-4, rtol=0)
     p.save(tmp_path)
     assert_close(dubito.load(tmp_path)(images).probs, p(images).probs)

@@ -22,41 +22,38 @@ _SKIPPED = {*vars(nn.Module()), COMPILED_CALL, "name_or_path", "_name_or_path"} 
 
 
 def weights_digest(state: Mapping[str, object]) -> str:
-    return _Digest(list(state.values())).text
+    return _digest(list(state.values()))
 
 
 def code_digest(model: nn.Module) -> str:
-    """Of each module's settings and class: for an installed class its release and its forward pass, and for the user's
-    own all its bytecode, with the functions and constants that this names. Comments and line numbers do not count."""
-    return _Digest(model).text
+    """Hash each module's settings and class. Comments and line numbers do not count.
+
+    An installed class counts by its release and its forward pass. The user's own counts by all its bytecode, and the
+    functions and constants that this names.
+    """
+    return _digest(model)
 
 
-class _Digest:
-    def __init__(self, value: object) -> None:
-        self._hash = hashlib.sha256()
-        self._seen: dict[int, tuple[int, object]] = {}
-        pending = [value]
-        while pending:
-            pending += reversed(list(self._visit(pending.pop())))
-        self.text = self._hash.hexdigest()
-
-    def _visit(self, value: Any) -> Iterator[object]:
-        """Adds what is plain about ``value``, and yields its parts."""
+def _digest(root: object) -> str:
+    digest, pending = hashlib.sha256(), [root]
+    seen: dict[int, tuple[int, object]] = {}
+    while pending:
+        value = pending.pop()
         if value is None or isinstance(value, (int, float, str, bytes, np.generic, torch.dtype, Enum, slice, range)):
-            self._hash.update(f"{value!r},".encode())
+            digest.update(f"{value!r},".encode())
         elif isinstance(value, Tensor):
             plain = value.dequantize() if value.is_quantized or hasattr(value, "__tensor_flatten__") else value
             if not (plain.is_meta or nn.parameter.is_lazy(plain)):
-                self._hash.update(plain.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                digest.update(plain.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         elif isinstance(value, np.ndarray):
-            self._hash.update(b"" if value.dtype.hasobject else value.tobytes())
-        elif isinstance(value, (tuple, frozenset, CodeType)):  # whether equal ones are shared is up to Python
-            yield from _parts(value)
-        elif id(value) in self._seen:
-            yield f"as number {self._seen[id(value)][0]}"
+            digest.update(b"" if value.dtype.hasobject else value.tobytes())
+        elif id(value) in seen:
+            pending.append(f"as number {seen[id(value)][0]}")
         else:
-            self._seen[id(value)] = len(self._seen), value  # kept, so that no other object gets its id
-            yield from _parts(value)
+            if not isinstance(value, (tuple, frozenset, CodeType)):  # whether equal ones are shared is up to Python
+                seen[id(value)] = len(seen), value  # the value is kept alive, so that no other object gets its id
+            pending += reversed(list(_parts(value)))
+    return digest.hexdigest()
 
 
 def _parts(value: Any) -> Iterator[object]:
@@ -89,7 +86,7 @@ def _parts(value: Any) -> Iterator[object]:
 
 
 def _holds_settings(value: object) -> bool:
-    """Other objects of libraries, such as loggers and locks, differ from run to run."""
+    """Only the user's objects and configs count. A library's others, such as locks, differ from run to run."""
     kind = type(value)
     return not _release(kind.__module__) or kind.__name__.endswith(("Config", "Namespace", "Coder"))
 

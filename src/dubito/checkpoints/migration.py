@@ -1,4 +1,4 @@
-"""The settings of a folder of format version 1, as version 2 has them. The tensors need no change."""
+"""Converting the settings of a folder from format version 1 to version 2. The tensors need no change."""
 
 from typing import Any
 

@@ -11,7 +11,7 @@ from dubito.core.torch_internals import quantised_tensor
 
 
 def packed(state: Mapping[str, object]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The plain tensors, and JSON for each entry that is not one."""
+    """Split ``state`` into its plain tensors, and JSON that describes every other entry."""
     tensors: dict[str, Tensor] = {}
 
     def pack(value: object, name: str) -> Any:

@@ -4,9 +4,8 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 from torch import Tensor, nn
@@ -18,17 +17,17 @@ from dubito.core.torch_internals import CHILDREN, TABLES
 
 State = dict[str, Any]
 
-# As save_pretrained names them. With ".index.json" after it, the name is that of a list of shards.
+# The file names of save_pretrained. Sharded weights have an index of the same name plus ".index.json".
 _PUBLISHED = ("model.safetensors", "pytorch_model.bin")
 _AVERAGED = ("state_dict_ema.", "model_ema.")  # timm takes these before any others
 # Lightning and MMEngine put the averaged weights under state_dict, and keep the others beside it.
 _TRAINERS = ("pytorch-lightning_version", "current_model_state.", "meta.", "message_hub.")
-# What serves training or profiling only. Any other surplus means that this is another architecture.
+# Extra tensors that only serve training or profiling. Any other extra means that this is another architecture.
 _SPARE = re.compile(r"aux.*|(.*\.)?(num_batches_tracked|n_averaged|total_ops|total_params)", re.IGNORECASE)
 
 
 def read_weights(source: Path) -> State:
-    """All that a file or a ``save_pretrained`` folder holds, under dotted names. ``FILE:KEY`` is a part of a file."""
+    """Read a file or a ``save_pretrained`` folder into a flat dict. ``FILE:KEY`` reads only what is under KEY."""
     file, _, key = str(source).rpartition(":")
     if not source.exists() and Path(file).is_file():
         state = read_weights(Path(file))
@@ -41,7 +40,7 @@ def read_weights(source: Path) -> State:
     if not source.is_file():
         raise DubitoError(f"There is no weights file at {source}; check the path.")
     try:
-        return {name: value for file in _shards(source) for name, value in _flattened(_read(file))}
+        return {name: value for content in _contents(source) for name, value in _flattened(content)}
     except Exception as error:
         raise DubitoError(
             f"Cannot read weights from {source} ({first_line(error)[:80]}); give a whole file from "
@@ -60,7 +59,7 @@ def load_weights(
 ) -> str:
     """Fill all of ``model`` from the one part of ``state`` that fits it, and return that part's prefix.
 
-    ``converted`` gives a part whose names do not fit the names that the model's library uses now.
+    If a part does not fit, ``converted`` may rename its tensors to what the model's library calls them now.
     """
     own, tried = _Slots(model), {}
     for prefix in own.prefixes_in(state):
@@ -81,8 +80,7 @@ def load_weights(
     return prefix
 
 
-@dataclass(frozen=True)
-class _Filling:
+class _Filling(NamedTuple):
     values: State
     problems: list[str]
 
@@ -98,7 +96,7 @@ class _Slots:
         self.computed = {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
 
     def prefixes_in(self, state: State) -> list[str]:
-        """Those under which ``state`` has most of the model's names."""
+        """The prefixes under which ``state`` has most of the model's names."""
         if state.keys() == self.state.keys():
             return [""]
         wanted, found = set(map(plain_name, self.wanted)), Counter[str]()
@@ -155,21 +153,19 @@ def _same(first: State, second: State) -> bool:
     return all(one is other or (isinstance(other, Tensor) and one.equal(other)) for one, other in pairs)
 
 
-def _shards(path: Path) -> list[Path]:
-    if not path.name.endswith(".index.json"):
-        return [path]
-    return [path.with_name(name) for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
-
-
-def _read(path: Path) -> object:
-    return safetensors.torch.load_file(path) if path.suffix == ".safetensors" else read_pickle(path)
+def _contents(source: Path) -> Iterator[object]:
+    """What the file holds, or what each shard holds if it is an index of shards."""
+    is_index = source.name.endswith(".index.json")
+    shards = sorted(set(json.loads(source.read_bytes())["weight_map"].values())) if is_index else [source.name]
+    for path in map(source.with_name, shards):
+        yield safetensors.torch.load_file(path) if path.suffix == ".safetensors" else read_pickle(path)
 
 
 def _flattened(value: object, name: str = "", parents: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
     if (parts := _parts(value)) is None:
         yield name, value
     elif id(value) not in parents:
-        # What has been added to a state dict, or a layer's extra state in it, is no more of its weights.
+        # A state dict is flat. A container in it is a layer's extra state or the user's notes, and stays whole.
         is_state = any("." in str(key) and isinstance(part, Tensor) for key, part in parts.items())
         for key, part in parts.items():
             path = f"{name}.{key}" if name else str(key)

@@ -16,7 +16,7 @@ _WIDEST_DENSE = 100
 
 @dataclass
 class Tuning:
-    """``root`` times its transpose is the target's covariance, as far as it is known: (D, D), or (D,) if diagonal."""
+    """``root @ root.T`` estimates the target's covariance. ``root`` is (D, D), or (D,) if it is diagonal."""
 
     step_size: float
     root: Tensor
@@ -35,7 +35,7 @@ Move = Callable[[Tuning], tuple[Tensor, Tensor]]
 def run_chains(
     move: Move, init: Tensor, steps: int, warmup: int, step_size: float, acceptance: float, until_mixed: bool
 ) -> Chains:
-    """All chains share one tuning, so many chains need only a short warm-up."""
+    """Warm up, then sample. All chains share one tuning, so many chains need only a short warm-up."""
     tuning, ends = Tuning(step_size, init.new_ones(init.shape[1])), {int(share * warmup) for share in _WINDOW_ENDS}
     window: list[Tensor] = []
     for step in range(1, warmup + 1):
@@ -43,7 +43,7 @@ def run_chains(
         window.append(points)
         tuning.step_size *= math.exp((int(moved.sum()) / len(moved) - acceptance) * 2 / len(window) ** 0.6)
         if step in ends:
-            # The first half of a window may still be on its way.
+            # In the first half of a window the chains may not have reached the target yet.
             if (root := _covariance_root(torch.stack(window[len(window) // 2 :]))) is not None:
                 tuning = Tuning(step_size, root)
             window.clear()
@@ -51,13 +51,12 @@ def run_chains(
 
 
 def _covariance_root(window: Tensor) -> Tensor | None:
-    """Within each chain, since chains in different modes would make it far too wide for any."""
+    """Measured within each chain, since chains in different modes would make it far too wide for any one mode."""
     rows = near_float64(window - window.mean(0)).flatten(0, 1).double()
     variances, dimensions = rows.square().mean(0), rows.shape[1]
     if len(window) < 5 or not (variances > 0).all():
         return None
     if dimensions > _WIDEST_DENSE:
         return variances.sqrt().to(window)
-    doubt = dimensions / (dimensions + len(rows) / 10)
-    root = torch.linalg.cholesky((rows.T @ rows / len(rows)).lerp(variances.diag(), doubt))
-    return root.to(window)
+    shrinkage = dimensions / (dimensions + len(rows) / 10)
+    return torch.linalg.cholesky((rows.T @ rows / len(rows)).lerp(variances.diag(), shrinkage)).to(window)

@@ -35,8 +35,8 @@ def anneal(
     """Look for the state of least ``energy``. A move to one of NaN or infinite energy is refused.
 
     Args:
-        propose: Gives a new state near the one that it gets, which it must leave as it is.
-        cooling: The temperature's factor at each step. By default it falls a thousandfold over the run.
+        propose: Returns a new state near the given one, which it must not change.
+        cooling: The temperature is multiplied by it at each step. By default it falls a thousandfold over the run.
 
     Example:
         >>> anneal(lambda x: (x - 7) ** 2, 0, lambda x, rng: x + int(rng.choice([-1, 1]))).state

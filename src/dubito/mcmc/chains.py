@@ -17,11 +17,11 @@ _MIXED_R_HAT, _THINNINGS = 1.05, (1, 2, 4, 8, 16)
 _LEAST_TO_JUDGE = 100  # R-hat of fewer steps often exceeds its limit even for independent draws
 
 Step = Callable[[], tuple[Tensor, Tensor]]
-"""One step of all chains. It gives their (chains, D) points, and which of them moved."""
+"""One step of all chains. It returns their (chains, D) points, and which of them moved."""
 
 
 class NotMixedWarning(UserWarning):
-    """With ``until_mixed=False``: the chains disagree, so their samples are not yet those of the target."""
+    """Given with ``until_mixed=False`` when the chains disagree, so their samples are not yet those of the target."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Chains:
     Attributes:
         samples: (steps, chains, D).
         acceptance: (chains,) the share of the moves that each accepted.
-        step_size: What the warm-up chose, in units of the spread that it measured.
+        step_size: The one that the warm-up chose, in units of the target's standard deviation as measured there.
         thinning: The steps from one sample to the next: more than 1 where the chains needed a longer run to mix.
         worst_r_hat: The largest split R-hat of any coordinate over that run.
     """
@@ -49,7 +49,7 @@ class Chains:
         return bool(r_hat < _MIXED_R_HAT and self.acceptance.min() > 0)
 
     def to_arviz(self) -> Any:
-        """With the samples as the variable ``x``, for ``arviz.summary`` and ``arviz.plot_trace``."""
+        """Convert to ArviZ data with one variable, ``x``, for ``arviz.summary`` and ``arviz.plot_trace``."""
         groups = {"posterior": {"x": self.samples.transpose(0, 1).cpu().numpy()}}
         arviz = _arviz()
         with warnings.catch_warnings(action="ignore"):  # it suspects swapped axes where chains outnumber steps
@@ -71,7 +71,7 @@ class NotMixedError(DubitoError):
 
 
 def collected(step: Step, steps: int, until_mixed: bool, step_size: float = math.nan) -> Chains:
-    """``steps`` samples of chains that are warmed up. Each further run is twice as long, and thinned twice as much."""
+    """Collect ``steps`` samples. Until the chains have mixed, repeat with twice the run and twice the thinning."""
     for thinning in _THINNINGS:
         count = max(steps, _LEAST_TO_JUDGE) if until_mixed else steps
         points, moved = zip(*islice(iter(step, None), thinning - 1, count * thinning, thinning), strict=True)
@@ -93,7 +93,7 @@ def collected(step: Step, steps: int, until_mixed: bool, step_size: float = math
 
 
 def split_r_hat(samples: Tensor) -> Tensor:
-    """(D,) the classic form, for the check after every run: importing ArviZ takes longer than most runs."""
+    """(D,) classic split R-hat. Every run is checked with it, since importing ArviZ takes longer than most runs."""
     length = len(samples) // 2
     if length < 2:
         return samples.new_full(samples.shape[2:], math.inf)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from dubito.core.errors import DubitoError
 from dubito.mcmc.chains import Chains, collected
-from dubito.mcmc.noise import Noise, seeded_run
-from dubito.mcmc.target import LogProb, checked_start, evaluated
+from dubito.mcmc.target import LogProb, Noise, checked_start, evaluated, seeded_run
 
 Conditional = Callable[[Tensor], Tensor]
 
@@ -29,8 +28,8 @@ def gibbs(
     """Draw each block of coordinates given the newest values of the others.
 
     Args:
-        target: For each block in order, a function from the (chains, D) points to a draw of its (chains,) or
-            (chains, size) values. Or a log density, each of whose coordinates is then drawn by slice sampling.
+        target: A function for each block, in order, that takes the (chains, D) points and draws the block's (chains,)
+            or (chains, size) values. Or a log density, each of whose coordinates is then drawn by slice sampling.
         until_mixed: Run up to 31 times as long until the chains agree, and raise ``NotMixedError`` if they never do.
     """
     points = checked_start(init, steps, warmup)
@@ -53,16 +52,14 @@ def _sweep(conditionals: Sequence[Conditional], points: Tensor) -> Tensor:
     for number, conditional in enumerate(conditionals):
         values = torch.as_tensor(conditional(points))
         block = values[:, None] if values.ndim == 1 else values
-        if (
-            block.ndim != 2
-            or block.shape != points[:, start : start + block.shape[1]].shape
-            or not block.isfinite().all()
-        ):
+        end = start + block.shape[1] if block.ndim == 2 else start
+        if block.shape != points[:, start:end].shape or not block.isfinite().all():
             raise DubitoError(
                 f"Conditional {number} gave shape {tuple(values.shape)} for points of shape {tuple(points.shape)}; "
                 "give finite values of its own block for each chain."
             )
-        points[:, start : (start := start + block.shape[1])] = block
+        points[:, start:end] = block
+        start = end
     if start != points.shape[1]:
         raise DubitoError(f"The conditionals draw {start} of {points.shape[1]} coordinates; give one for every block.")
     return points
@@ -76,7 +73,7 @@ def _slice_sweep(log_prob: LogProb, points: Tensor, widths: Tensor, noise: Noise
 
 
 def _slice_draw(log_prob: LogProb, points: Tensor, axis: int, width: float, noise: Noise) -> Tensor:
-    """Neal's (2003) stepping out and shrinking, for all chains at once."""
+    """Draw one coordinate of all chains at once, by stepping out and shrinking (Neal, 2003)."""
     start, trial = points[:, axis], points.clone()
     level = evaluated(log_prob, points) + noise.uniform(start).log()
 

@@ -25,7 +25,7 @@ class WeightedSamples:
 
     @property
     def effective_samples(self) -> float:
-        """Far below N, the proposal fits the target badly."""
+        """The effective sample size. If it is far below N, the proposal fits the target badly."""
         return 1 / float(self.weights.square().sum())
 
     def mean(self) -> Tensor:
@@ -50,7 +50,7 @@ def importance_sampling(
 def rejection_sampling(
     log_prob: LogProb, proposal: Distribution, log_bound: float, count: int = 10_000, *, seed: int = 0
 ) -> Tensor:
-    """(count, D) exact samples. ``log_bound`` is at least ``log_prob - proposal.log_prob`` everywhere."""
+    """Draw (count, D) exact samples. ``log_bound`` must be at least ``log_prob - proposal.log_prob`` everywhere."""
     kept: list[Tensor] = []
     with seeded(seed):
         for _ in range(_MOST_PROPOSALS // _BATCH):

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from dubito.mcmc.adaptation import Tuning, run_chains
 from dubito.mcmc.chains import Chains
-from dubito.mcmc.noise import seeded_run
-from dubito.mcmc.target import LogProb, chance_of, checked_start, evaluated
+from dubito.mcmc.target import LogProb, checked_start, evaluated, seeded_run
 
 
 @torch.no_grad()
@@ -24,16 +23,15 @@ def metropolis_hastings(
     propose: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
     until_mixed: bool = True,
 ) -> Chains:
-    """A Gaussian random walk whose size and covariance are tuned during the warm-up.
+    """Sample by a Gaussian random walk whose size and covariance are tuned during the warm-up.
 
     Args:
         init: (chains, D) starting points, best spread out. Many chains cost hardly more than one.
         step_size: Where the tuning starts. With ``warmup=0`` it is the standard deviation of every step.
-        propose: In place of the walk: from points x to new points y, and ln q(x | y) - ln q(y | x) for each.
+        propose: Replaces the walk. It takes points x, and returns new points y and ln q(x | y) - ln q(y | x) for each.
         until_mixed: Run up to 31 times as long until the chains agree, and raise ``NotMixedError`` if they never do.
     """
     points = checked_start(init, steps, warmup)
-    dimensions = points.shape[1]
     current: Tensor
 
     def move(tuning: Tuning) -> tuple[Tensor, Tensor]:
@@ -43,12 +41,12 @@ def metropolis_hastings(
         else:
             proposals = torch.add(points, tuning.coloured(noise.normal(points)), alpha=tuning.step_size)
         proposed = evaluated(log_prob, proposals)
-        moved = noise.uniform(current) < chance_of(proposed - current + correction if propose else proposed - current)
+        moved = noise.accepts(proposed - current + correction if propose else proposed - current)
         points, current = proposals.where(moved[:, None], points), proposed.where(moved, current)
         return points, moved
 
     with seeded_run(log_prob, points, seed, others_draw=bool(propose)) as noise:
         current = evaluated(log_prob, points)
         # The best size and rate for a Gaussian target (Gelman, Roberts and Gilks, 1996).
-        size, acceptance = step_size or 2.38 / dimensions**0.5, 0.234 + 0.206 / dimensions
+        size, acceptance = step_size or 2.38 / points.shape[1] ** 0.5, 0.234 + 0.206 / points.shape[1]
         return run_chains(move, points, steps, warmup, size, acceptance, until_mixed)

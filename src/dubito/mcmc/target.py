@@ -1,15 +1,18 @@
-"""The user's log density, and its checks."""
+"""What the samplers share: checked calls of the user's log density, and random numbers that depend on a seed alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dubito.core.errors import DubitoError, first_line
+from dubito.core.seeds import run_seeded, seeded, seeded_operations, torch_generator
 
 LogProb = Callable[[Tensor], Tensor]
-"""From (chains, D) points to their (chains,) log densities, up to a constant. Outside the support, minus infinity."""
+"""Maps (chains, D) points to (chains,) log densities, up to a constant. It is minus infinity outside the support."""
 
 
 def checked_start(init: Any, steps: int, warmup: int) -> Tensor:
@@ -39,14 +42,33 @@ def evaluated(log_prob: LogProb, points: Tensor) -> Tensor:
     return values
 
 
-def check_finite(values: Tensor, what: str) -> None:
-    if len(bad := (~values.isfinite()).nonzero()):
-        raise DubitoError(
-            f"{what} is {values[tuple(bad[0])].item()} at the start of chain {int(bad[0, 0])}; start every chain where "
-            "it is finite."
-        )
+@dataclass(frozen=True)
+class Noise:
+    source: torch.Generator
+
+    def normal(self, like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=self.source, dtype=like.dtype, device=like.device)
+
+    def uniform(self, like: Tensor) -> Tensor:
+        return torch.rand(like.shape, generator=self.source, dtype=like.dtype, device=like.device)
+
+    def accepts(self, log_ratio: Tensor) -> Tensor:
+        """The Metropolis test. A move to a NaN or infinite density is rejected, as one outside the support is."""
+        return self.uniform(log_ratio) < log_ratio.nan_to_num(-1e3, -1e3, -1e3).exp_()
 
 
-def chance_of(log_ratio: Tensor) -> Tensor:
-    """Of accepting a move. NaN, and an infinite density, count as outside the support."""
-    return log_ratio.nan_to_num(-1e3, -1e3, -1e3).clamp_(max=0).exp_()
+@contextmanager
+def seeded_run(log_prob: LogProb | None, start: Tensor, seed: int, others_draw: bool) -> Iterator[Noise]:
+    """Check that ``log_prob`` is finite at the ``start``, and seed the sampler and the user's functions.
+
+    Seeding those functions makes a step three times as slow, so it is done only if one of them draws random numbers.
+    """
+    with seeded_operations(run_seeded, seed) as generators:
+        if log_prob and not (values := evaluated(log_prob, start)).isfinite().all():
+            chain = int((~values.isfinite()).nonzero()[0])
+            raise DubitoError(
+                f"log_prob is {values[chain].item()} at the start of chain {chain}; start every chain where it is "
+                "finite."
+            )
+    with seeded(seed) if others_draw or generators.were_used else nullcontext():
+        yield Noise(torch_generator(start.device, seed, 1))

@@ -19,12 +19,6 @@ class Reliability:
     accuracy: Floats
 
 
-def calibration_error(diagram: Reliability) -> float:
-    """ECE: the gap between accuracy and confidence, averaged over bins by their counts."""
-    gaps = np.abs(diagram.accuracy - diagram.confidence)
-    return float(ratio(np.nansum(diagram.count * gaps), diagram.count.sum()))
-
-
 class CalibrationHistogram(Mergeable):
     """ECE over equal bins [low, high) of the top probability, the last one closed, and NLL.
 
@@ -55,6 +49,8 @@ class CalibrationHistogram(Mergeable):
         return Reliability(edges, count, ratio(confidence.sum(axis=0), count), ratio(right, count))
 
     def result(self) -> dict[str, float]:
-        """`nll` in nats, and `ece`."""
+        """`nll` in nats, and `ece`: the gap between accuracy and confidence, averaged over bins by count."""
         count, _, nats = self._tally.read().sum(axis=(1, 2))
-        return {"nll": float(ratio(nats, count)), "ece": calibration_error(self.reliability())}
+        diagram = self.reliability()
+        gaps = np.nansum(diagram.count * np.abs(diagram.accuracy - diagram.confidence))
+        return {"nll": float(ratio(nats, count)), "ece": float(ratio(gaps, count))}

@@ -1,4 +1,4 @@
-"""Refusals of input that would otherwise give a wrong number in silence."""
+"""Checks of input that would otherwise give a wrong number without an error."""
 
 import math
 
@@ -25,13 +25,11 @@ def check_ids(name: str, ids: Tensor, num_classes: int, *, lowest: int = IGNORE)
 
 
 def check_range(name: str, values: Tensor, rows: Tensor, low: float = 0, high: float = math.inf) -> None:
-    """`values` has the shape of `rows`, and is finite and in range wherever `rows` is not IGNORE."""
+    """Check that `values` has the shape of `rows`, and is finite and in range wherever `rows` is not IGNORE."""
     check_shape(name, values, rows.shape)
-    # Selecting pixels is slow, so it waits until there is something to explain.
-    if _stray(values, low, high) is not None:
-        stray = _stray(values[rows != IGNORE], low, high)
-        if stray is not None:
-            raise DubitoError(f"found {stray:g} in {name}; expected finite values from {low:g} to {high:g}")
+    # Selecting pixels is slow, so it is done only if some value is out of range.
+    if _stray(values, low, high) is not None and (stray := _stray(values[rows != IGNORE], low, high)) is not None:
+        raise DubitoError(f"found {stray:g} in {name}; expected finite values from {low:g} to {high:g}")
 
 
 def _stray(values: Tensor, low: float, high: float) -> float | None:

@@ -62,7 +62,7 @@ def confident_quality(unsure: ClassCounts, confident: ClassCounts) -> dict[str, 
 
 
 class ClassMetrics(Mergeable):
-    """Accuracy, calibration and the worth of uncertainty scores, pooled over all labelled pixels.
+    """Accuracy, calibration and how well uncertainty scores find errors, pooled over all labelled pixels.
 
     The lead score is the first of `scores`, or 1 - confidence if there are none. PAvPU, `quality` and
     `class_table` use it alone.
@@ -164,7 +164,7 @@ class ClassMetrics(Mergeable):
         by_bin = self._class_counts().sum(axis=3)
         kept = curves.kept_sums(ClassCounts(*by_bin).support.sum(axis=0), by_bin)
         counts = ClassCounts(*kept.swapaxes(1, 2))
-        return QualityCurve(curves.shares_kept(), counts.accuracy, class_mean(counts.iou))
+        return QualityCurve(curves.PERCENT_KEPT / 100, counts.accuracy, class_mean(counts.iou))
 
     def class_table(self) -> ClassTable:
         counts = ClassCounts(*self._class_counts().sum(axis=(2, 3)))

@@ -16,7 +16,7 @@ _USUAL_MOST = 100
 
 
 class MeanAveragePrecision(Mergeable):
-    """Of masks where both sides have them, else of boxes. Classes that the truth lacks do not count."""
+    """It compares masks if both sides have them, and else boxes. Classes that the truth lacks do not count."""
 
     def __init__(self) -> None:
         self._images: list[dict[str, Any]] = []

@@ -10,7 +10,7 @@ import torch
 
 from dubito.metrics.tally import Floats, ratio
 
-_PERCENT_KEPT = np.arange(1, 101)
+PERCENT_KEPT = np.arange(1, 101)
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,13 @@ class PrecisionRecall:
     precision: Floats
 
 
-def shares_kept() -> Floats:
-    return _PERCENT_KEPT / 100
-
-
 def kept_sums(counts: Floats, sums: Floats) -> Floats:
     """Total `sums` (..., bins) over the surest 1%, 2%, ... of `counts` (bins,): (..., 100).
 
     A bin that is cut gives its share, which is the mean over every order of its ties.
     """
     ends = counts.cumsum()
-    kept = np.maximum(_PERCENT_KEPT * int(ends[-1]) // 100, min(1, ends[-1]))
+    kept = np.maximum(PERCENT_KEPT * int(ends[-1]) // 100, min(1, ends[-1]))
     cut = np.searchsorted(ends, kept)
     left_out = ratio(ends[cut] - kept, counts[cut])
     return sums.cumsum(axis=-1)[..., cut] - left_out * sums[..., cut]
@@ -56,11 +52,11 @@ def kept_sums(counts: Floats, sums: Floats) -> Floats:
 
 def error_curve(counts: Floats, errors: Floats) -> ErrorCurve:
     """The mean error of the pixels kept, from each bin's count and summed error."""
-    return ErrorCurve(shares_kept(), ratio(kept_sums(counts, errors), kept_sums(counts, counts)))
+    return ErrorCurve(PERCENT_KEPT / 100, ratio(kept_sums(counts, errors), kept_sums(counts, counts)))
 
 
 def sparsification(by_score: ErrorCurve, by_error: ErrorCurve) -> Sparsification:
-    """Gustafsson et al. 2020. Without any error both curves are 0."""
+    """As in Gustafsson et al. (2020). Without any error both curves are 0."""
     whole = by_score.error[-1] or 1.0
     return Sparsification(1 - by_score.kept[::-1], by_score.error[::-1] / whole, by_error.error[::-1] / whole)
 

@@ -1,4 +1,4 @@
-"""Class probabilities held against their targets, pixel by pixel."""
+"""Class probabilities compared with their targets, pixel by pixel."""
 
 from dataclasses import dataclass
 
@@ -38,8 +38,8 @@ def grade(probs: Tensor, targets: Tensor, labels: Tensor | None, confidence: Ten
     check_range("probs", confidence, targets, high=1)
 
     # `gather` is several times faster with one spatial axis than with two.
-    index = targets.long().clamp(min=0).unsqueeze(1)
-    target_prob = _flatten_space(probs).gather(1, _flatten_space(index)).reshape(targets.shape)
+    index = targets.long().clamp(min=0)[:, None, ..., None].flatten(2)
+    target_prob = probs[..., None].flatten(2).gather(1, index).reshape(targets.shape)
     targets, labels = targets.int(), labels.int()
     # Arithmetic, since comparisons and `where` are not vectorised on a CPU. IGNORE has every bit set.
     wrong = (labels - targets).abs_().clamp_(max=1).bitwise_or_(targets.clamp(IGNORE, 0))
@@ -47,7 +47,7 @@ def grade(probs: Tensor, targets: Tensor, labels: Tensor | None, confidence: Ten
 
 
 def widen(values: Tensor) -> Tensor:
-    """At least float32."""
+    """Cast to float32, unless it is float64."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -63,10 +63,5 @@ def brier_score(probs: Tensor, target_prob: Tensor) -> Tensor:
 
 
 def log_loss(target_prob: Tensor) -> Tensor:
-    """Nats. A probability of 0 counts as the smallest normal float32, which costs 87.3."""
+    """The NLL in nats. A probability of 0 counts as the smallest normal float32, which costs 87.3."""
     return target_prob.clamp(min=torch.finfo(torch.float32).tiny).log_().neg_()
-
-
-def _flatten_space(values: Tensor) -> Tensor:
-    """(B, C, *) to (B, C, N)."""
-    return values.unsqueeze(-1).flatten(2)

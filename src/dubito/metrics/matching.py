@@ -18,7 +18,7 @@ class Matches:
 
     Attributes:
         is_right: (N,) whether each found an object of its class that no surer one had, at an IoU of 0.5.
-        errors: (M, 4) for the right ones: the box less the true box.
+        errors: (M, 4) for the right ones, the predicted box minus the true box.
     """
 
     found: ObjectPrediction
@@ -27,7 +27,7 @@ class Matches:
 
 
 def matched(found: ObjectPrediction, truth: Objects) -> Matches:
-    """Both must be at the same size. Instances are compared by their masks, if the truth has any."""
+    """Match greedily, at one image size. Instances are compared by their masks, if the truth has any."""
     found = found.map(lambda values: values.cpu())
     if len(truth.labels) and not 0 <= truth.labels.min() <= truth.labels.max() < found.shape[1]:
         raise DubitoError(

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from dubito.core.labels import IGNORE
 from dubito.metrics.scores import log_bins, num_log_bins
-from dubito.metrics.tally import Floats, Mergeable, Tally, ratio
+from dubito.metrics.tally import Mergeable, Tally, ratio
 
 PATCH_SIDE = 4
 
@@ -20,12 +20,6 @@ def patch_sums(values: Tensor) -> Tensor:
         first, *rest = values.unflatten(axis, (-1, PATCH_SIDE)).unbind(axis + 1)
         values = sum(rest, first)
     return values
-
-
-def pavpu(accurate: Floats, inaccurate: Floats, last_certain_bin: int) -> float:
-    """The share of patches that are accurate and certain, or inaccurate and uncertain."""
-    agreeing = accurate[: last_certain_bin + 1].sum() + inaccurate[last_certain_bin + 1 :].sum()
-    return float(ratio(agreeing, accurate.sum() + inaccurate.sum()))
 
 
 class PatchHistogram(Mergeable):
@@ -44,6 +38,7 @@ class PatchHistogram(Mergeable):
         self._tally.add(inaccurate, log_bins(uncertainty / labelled))
 
     def pavpu(self, threshold: float) -> float:
-        """A patch is uncertain if its mean uncertainty is above `threshold`."""
+        """The share of patches that are accurate and certain, or neither. Above ``threshold`` one is uncertain."""
         accurate, inaccurate = self._tally.read()[0]
-        return pavpu(accurate, inaccurate, int(log_bins(torch.tensor(threshold))))
+        cut = int(log_bins(torch.tensor(threshold))) + 1
+        return float(ratio(accurate[:cut].sum() + inaccurate[cut:].sum(), accurate.sum() + inaccurate.sum()))

@@ -25,7 +25,7 @@ class PDQ(Mergeable):
     sums: np.ndarray = field(default_factory=lambda: np.zeros(1 + len(_QUALITIES)))
 
     def update(self, found: ObjectPrediction, truth: Objects) -> None:
-        """Every object of one image counts, however weak; both must be at the same size."""
+        """Add one image, at the size of its truth. Every detection counts, however weak."""
         from scipy.optimize import linear_sum_assignment  # slow to import
 
         foreground, background = _pixel_qualities(found, truth)
@@ -49,7 +49,7 @@ class PDQ(Mergeable):
 
 
 def _pixel_qualities(found: ObjectPrediction, truth: Objects) -> tuple[np.ndarray, np.ndarray]:
-    """(detections, objects) of the foreground and the background."""
+    """The foreground and the background quality, each of shape (detections, objects)."""
     masks = _as_masks(truth.boxes.numpy(), truth.size)
     if truth.crops is not None:
         masks = [crop if crop.pixels.size else box for crop, box in zip(truth.crops, masks, strict=True)]
@@ -76,42 +76,39 @@ def _as_masks(boxes: np.ndarray, size: tuple[int, int]) -> list[Crop]:
 def _pixel_probs(found: ObjectPrediction) -> Iterator[tuple[Window, np.ndarray]]:
     """For each detection, the part of the image where it has any probability, and that probability."""
     height, width = found.image_size
-    for index, (box, covariance) in enumerate(
-        zip(found.boxes.tolist(), found.box_covariance.cpu().double().numpy(), strict=True)
-    ):
+    covariances = found.box_covariance.cpu().double().numpy()
+    for index, (box, covariance) in enumerate(zip(found.boxes.tolist(), covariances, strict=True)):
         reach = _REACH * np.sqrt(covariance.diagonal().clip(min=0)) * [-1, -1, 1, 1] + [-1, -1, 1, 1]
         extent = np.add(box, reach) if found.mask_windows is None else found.mask_windows[index].cpu().numpy()
         left, top, right, bottom = np.clip(np.add(np.floor(extent), [0, 0, 1, 1]), 0, [width, height] * 2).astype(int)
         window, xs, ys = (slice(top, bottom), slice(left, right)), np.arange(left, right), np.arange(top, bottom)
         if found.mask_patches is not None:
-            probs = found.mask_of(index)[window].cpu().double().numpy()
+            yield window, _cut(found.mask_of(index)[window].cpu().double().numpy())
         elif not covariance.any():
-            probs = np.outer(
-                *((np.minimum(at + 1, box[n + 2]) - np.maximum(at, box[n])).clip(0, 1) for n, at in ((1, ys), (0, xs)))
-            )
+            across, down = (np.minimum(at + 1, box[n + 2]) - np.maximum(at, box[n]) for n, at in enumerate((xs, ys)))
+            yield window, np.outer(down.clip(0, 1), across.clip(0, 1))
         else:
+            near = _corner_probs(box[:2], covariance[:2, :2], xs + 1, ys + 1)
             # The far corner is the near one of the mirrored image.
-            near = _corner_probs(np.array(box[:2]), covariance[:2, :2], xs + 1, ys + 1)
-            far = _corner_probs(
-                np.array([width - box[2], height - box[3]]), covariance[2:, 2:], width - xs, height - ys
-            )
-            probs = near * far
-        is_hard = found.mask_patches is None and not covariance.any()
-        yield window, probs if is_hard else np.where(probs < _CUT, 0, probs.clip(max=1))
+            far = _corner_probs([width - box[2], height - box[3]], covariance[2:, 2:], width - xs, height - ys)
+            yield window, _cut(near * far)
 
 
-def _corner_probs(mean: np.ndarray, covariance: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+def _cut(probs: np.ndarray) -> np.ndarray:
+    return np.where(probs < _CUT, 0, probs.clip(max=1))
+
+
+def _corner_probs(mean: list[float], covariance: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
     """(ys, xs) chances that a Gaussian corner lies from 0 up to each point."""
     stds = np.sqrt(covariance.diagonal().clip(min=1e-12))
     # A coordinate with no spread lies just inside its pixel, as it would in a plain box.
     across, down = ((np.append(0, at) - mean[n] - 1e-4) / stds[n] for n, at in enumerate((xs, ys)))
     below = bivariate_cdf(across, down, float(np.clip(covariance[0, 1] / stds.prod(), -0.999, 0.999)))
-    probs = below[1:, 1:] - below[:1, 1:] - below[1:, :1] + below[0, 0]
-    return np.where(probs < _CUT, 0, probs)
+    return _cut(below[1:, 1:] - below[:1, 1:] - below[1:, :1] + below[0, 0])
 
 
 def bivariate_cdf(xs: np.ndarray, ys: np.ndarray, correlation: float) -> np.ndarray:
-    """(ys, xs) for standard normals, by Plackett's integral, which vanishes away from the centre.
+    """The (ys, xs) CDF of two standard normals, by Plackett's integral, which vanishes away from the centre.
 
     SciPy's takes one point at a time, and a detection has thousands.
     """

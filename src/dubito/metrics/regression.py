@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubito.core.errors import DubitoError
 from dubito.core.float64 import near_float64
 from dubito.core.labels import IGNORE
-from dubito.core.noise_shapes import GAUSSIAN, NOISE_SHAPES, NoiseShape
+from dubito.core.noise_shapes import NOISE_SHAPES
 from dubito.metrics import curves
 from dubito.metrics.checks import check_range
 from dubito.metrics.scores import Rankings
@@ -39,24 +40,14 @@ class CoverageCurve:
     coverage: Floats
 
 
-def covering_percent(squared_error: Tensor, variance: Tensor, shape: NoiseShape = GAUSSIAN) -> Tensor:
-    """The level, in whole percent, of the narrowest central interval that holds each target."""
-    return shape.central_mass((squared_error / variance).sqrt_()).mul_(100).ceil_().int().clamp_(0, 100)
-
-
 def deltas_missed(mean: Tensor, targets: Tensor) -> Tensor:
     """How many of the factors 1.25, 1.25^2 and 1.25^3 `mean` is off by, for positive `targets`."""
     larger, smaller = torch.maximum(mean, targets), torch.minimum(mean, targets)
     return torch.stack([larger >= _DELTA ** (k + 1) * smaller for k in range(_NUM_DELTAS)]).sum(dim=0)
 
 
-def auce(curve: CoverageCurve) -> float:
-    """The area between coverage and level (Gustafsson et al. 2020)."""
-    return curves.area(np.abs(curve.coverage - curve.level), curve.level)
-
-
 class RegressionMetrics(Mergeable):
-    """Error, calibration and the worth of uncertainty scores, pooled over all values with a target.
+    """Error, calibration and how well uncertainty scores rank the errors, pooled over all values with a target.
 
     Args:
         noise: The shape of the predictive distribution, ``"gaussian"`` or ``"laplace"``.
@@ -65,6 +56,8 @@ class RegressionMetrics(Mergeable):
     settings = ("noise",)
 
     def __init__(self, noise: str = "gaussian") -> None:
+        if noise not in NOISE_SHAPES:
+            raise DubitoError(f"noise is {noise!r}; use {' or '.join(map(repr, NOISE_SHAPES))}.")
         self.noise = noise
         self._rankings = Rankings(num_rows=1)
         self._by_percent = Tally(1, 101, num_weights=2)
@@ -98,7 +91,9 @@ class RegressionMetrics(Mergeable):
         self._rankings.add(rows, squared, scores)
 
         spread, shape = variance.where(variance > 0, ZERO_VARIANCE), NOISE_SHAPES[self.noise]
-        self._by_percent.add(rows, covering_percent(squared, spread, shape), error, shape.nll(squared, spread))
+        # The level, in whole percent, of the narrowest central interval that holds each target.
+        percent = shape.central_mass((squared / spread).sqrt_()).mul_(100).ceil_().int().clamp_(0, 100)
+        self._by_percent.add(rows, percent, error, shape.nll(squared, spread))
         self._by_deltas.add(_rows(targets > 0), deltas_missed(mean, targets), error / targets)
         return RegressionImageSums(*map(image_sums, (valid, squared, error, variance)))
 
@@ -114,7 +109,7 @@ class RegressionMetrics(Mergeable):
             "rel": ratio(relative.sum(), by_deltas.sum()),
             **{f"delta{k + 1}": within[k] for k in range(_NUM_DELTAS)},
             "nll": ratio(nats, count),
-            "auce": auce(calibration),
+            "auce": curves.area(np.abs(calibration.coverage - calibration.level), calibration.level),
             **{f"coverage_{percent}": calibration.coverage[percent - 1] for percent in _COVERAGE_PERCENTS},
             **{f"ause_{name}": curves.ause(self.sparsification(name)) for name in self.score_names},
         }

@@ -63,7 +63,7 @@ class Rankings(Mergeable):
 
     def __init__(self, num_rows: int) -> None:
         self._num_rows = num_rows
-        self._by_loss = self._new_tally()
+        self._by_loss = Tally(num_rows, num_log_bins(), num_weights=1)
         self._by_score: dict[str, Tally] | None = None
 
     @property
@@ -71,7 +71,7 @@ class Rankings(Mergeable):
         return list(self._by_score or ())
 
     def add(self, rows: Tensor, losses: Tensor, scores: Mapping[str, Tensor]) -> None:
-        """All of one shape. `losses` are squared errors. Bad scores are refused before anything changes."""
+        """Add tensors of one shape. `losses` are squared errors. Bad scores are refused before anything changes."""
         for name, values in scores.items():
             check_range(f"score {name!r}", values, rows)
         tallies = self._tallies(list(scores))
@@ -95,12 +95,9 @@ class Rankings(Mergeable):
         tally = self._by_loss if name is None else self._tally(name)
         return curves.error_curve(*tally.read().sum(axis=1))
 
-    def _new_tally(self) -> Tally:
-        return Tally(self._num_rows, num_log_bins(), num_weights=1)
-
     def _tallies(self, names: list[str]) -> dict[str, Tally]:
         if self._by_score is None:
-            self._by_score = {name: self._new_tally() for name in names}
+            self._by_score = {name: Tally(self._num_rows, num_log_bins(), num_weights=1) for name in names}
         if names != self.names:
             raise DubitoError(f"found scores {names}; expected {self.names}, in that order, as before")
         return self._by_score

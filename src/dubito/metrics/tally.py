@@ -64,7 +64,7 @@ class Tally(Mergeable):
 
     @torch.inference_mode()
     def add(self, rows: Tensor, columns: Tensor, *weights: Tensor) -> None:
-        """All of one shape. `rows` and `columns` are in range, or the row is IGNORE."""
+        """Add tensors of one shape. `rows` and `columns` are in range, or the row is IGNORE."""
         num_columns = self._state.shape[2]
         cells = torch.add(columns.int(), rows.int(), alpha=num_columns).sub_(IGNORE * num_columns).flatten()
         cells = near_float64(cells)

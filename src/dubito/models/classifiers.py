@@ -7,7 +7,7 @@ from dubito.models.encoders import known_timm_name
 
 
 class Classifier(nn.Module):
-    """On any timm encoder."""
+    """A linear classifier on any timm encoder."""
 
     def __init__(self, encoder: str, num_classes: int, rate: float = 0.25, pretrained: bool = False) -> None:
         super().__init__()

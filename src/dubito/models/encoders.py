@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError, needs
 
+Source = str | Mapping[str, Any]  # a timm name, ``hf:REPO`` for DINOv2, or the settings of a DINOv2 model
+
 _DINO_SETTINGS = ["hidden_size", "num_hidden_layers", "num_attention_heads", "mlp_ratio", "image_size", "patch_size"]
 _DINO_SETTINGS += ["use_swiglu_ffn", "layer_norm_eps", "qkv_bias"]
 _FIXED_SIZE = ("vit_", "deit", "eva", "test_vit")
@@ -17,7 +19,7 @@ _FIXED_SIZE = ("vit_", "deit", "eva", "test_vit")
 class Dinov2Features(nn.Module):
     """Four evenly spaced layers of a DINOv2 model from transformers, each at a fourteenth of the input's size."""
 
-    def __init__(self, source: str | Mapping[str, Any], pretrained: bool) -> None:
+    def __init__(self, source: Source, pretrained: bool) -> None:
         super().__init__()
         with needs("transformers", "This encoder"):
             from transformers import AutoConfig, Dinov2Config, Dinov2Model
@@ -25,7 +27,6 @@ class Dinov2Features(nn.Module):
         if given.get("model_type", "dinov2") != "dinov2":
             raise DubitoError(f"{source} is no DINOv2 model; for any other encoder, give its timm name.")
         self.settings = {name: given[name] for name in _DINO_SETTINGS}
-        self.channels = [given["hidden_size"]] * 4
         self.dino = Dinov2Model.from_pretrained(source) if pretrained else Dinov2Model(Dinov2Config(**self.settings))
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -37,22 +38,22 @@ class Dinov2Features(nn.Module):
         return [self.dino.layernorm(tokens[:, 1:]).unflatten(1, grid).permute(0, 3, 1, 2) for tokens in picked]
 
 
-def create_encoder(source: str | Mapping[str, Any], levels: int, pretrained: bool) -> tuple[nn.Module, list[int]]:
-    """With the channels of its maps. ``source`` is a timm name, ``hf:REPO`` for DINOv2, or the latter's settings."""
+def create_encoder(source: Source, levels: int, pretrained: bool) -> tuple[nn.Module, list[int], Source]:
+    """Return the encoder, the channels of its maps, and a source that rebuilds it without a download."""
     if not isinstance(source, str) or source.startswith("hf:"):
         dino = Dinov2Features(source.removeprefix("hf:") if isinstance(source, str) else source, pretrained)
-        return dino, dino.channels
+        return dino, [dino.settings["hidden_size"]] * 4, dino.settings
     name = known_timm_name(source)
     any_size = {"dynamic_img_size": True, "dynamic_img_pad": True} if name.startswith(_FIXED_SIZE) else {}
     any_size |= {"strict_img_size": False} if name.startswith("swin") else {}
     encoder = timm.create_model(
         name, pretrained=pretrained, features_only=True, out_indices=tuple(range(-levels, 0)), **any_size
     )
-    return encoder, encoder.feature_info.channels()
+    return encoder, encoder.feature_info.channels(), name
 
 
 def known_timm_name(name: str) -> str:
-    """``name``, if timm itself defines it. One with a source prefix would be fetched from elsewhere."""
+    """Return ``name`` if timm itself defines it. A name with a prefix such as ``hf-hub:`` would be downloaded."""
     if ":" in name or not timm.is_model(name):
         raise DubitoError(f"timm has no model called {name!r}; see timm.list_models(), or try 'resnet18'.")
     return name

@@ -6,7 +6,6 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dubito.models.blocks import conv_block, resized_like
 from dubito.models.encoders import channels_first, create_encoder
 
 
@@ -30,12 +29,9 @@ class LightFPN(nn.Module):
         detail: int = 0,
     ) -> None:
         super().__init__()
-        self.encoder, channels = create_encoder(encoder, 5 if detail else 4, pretrained)
-        self.config: dict[str, Any] = {
-            "encoder": getattr(self.encoder, "settings", encoder),
-            "num_classes": num_classes,
-        }
-        self.config |= {"width": width, "rate": rate, "detail": detail}
+        self.encoder, channels, encoder = create_encoder(encoder, 5 if detail else 4, pretrained)
+        self.config: dict[str, Any] = {"encoder": encoder, "num_classes": num_classes, "width": width}
+        self.config |= {"rate": rate, "detail": detail}
         self.laterals = nn.ModuleList(conv_block(each, width, 1) for each in channels[-4:])
         self.blends = nn.ModuleList([_separable(width), conv_block(width, width, 3), conv_block(width, width, 3)])
         self.detail = _Detail(width, channels[0], detail) if detail else None
@@ -54,7 +50,7 @@ class LightFPN(nn.Module):
         return self.detail(features, encoded[0]) if self.detail else features
 
     def decode(self, encoded: Sequence[Tensor], like: Tensor) -> Any:
-        """From the encoder's maps to outputs of the size of ``like``."""
+        """Turn the encoder's maps into outputs of the size of ``like``."""
         return resized_like(self.classifier(self.dropout(self.blend(encoded))), like)
 
     def forward(self, images: Tensor) -> Any:
@@ -72,6 +68,18 @@ class _Detail(nn.Module):
     def forward(self, coarse: Tensor, fine: Tensor) -> Tensor:
         coarse = self.narrow(coarse + self.refine(coarse))
         return self.blend(F.relu(self.lateral(fine) + resized_like(coarse, fine), inplace=True))
+
+
+def conv_block(channels_in: int, channels_out: int, kernel: int, groups: int = 1) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(channels_in, channels_out, kernel, padding=kernel // 2, groups=groups, bias=False),
+        nn.BatchNorm2d(channels_out),
+        nn.ReLU(inplace=True),
+    )
+
+
+def resized_like(maps: Tensor, like: Tensor) -> Tensor:
+    return F.interpolate(maps, like.shape[-2:], mode="bilinear", align_corners=False)
 
 
 def _separable(width: int) -> nn.Sequential:

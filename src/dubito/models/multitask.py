@@ -6,11 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError
-from dubito.models.blocks import conv_block, resized_like
-from dubito.models.light_fpn import LightFPN
+from dubito.models.light_fpn import LightFPN, conv_block, resized_like
 
 HEADS = ("logits", "offsets", "inverse_depth")
-_OFFSET_UNIT = 8  # pixels, so that offsets are within reach of weights of the usual size
+_OFFSET_UNIT = 8  # pixels; the head predicts in this unit, so that its weights stay of the usual size
 
 
 class MultiTaskFPN(LightFPN):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError
 
 PLACEMENTS = ("none", "encoder", "decoder", "encoder_decoder", "centre", "central", "classifier")
+Units = Sequence[nn.Module]
 
 
 def _unit(channels: Sequence[int], kernel: int, relu: bool = True) -> nn.Sequential:
@@ -21,11 +22,9 @@ def _unit(channels: Sequence[int], kernel: int, relu: bool = True) -> nn.Sequent
 
 
 class _Unpooling(nn.Module):
-    """Units are listed from the shallowest on, in both halves. Dropout follows the pool, or ends a decoder unit."""
+    """Both halves list their units from shallow to deep. Dropout follows an encoder's pooling or a decoder unit."""
 
-    def __init__(
-        self, encoders: list[nn.Module], decoders: list[nn.Module], classifier: nn.Module, dropout: str, rate: float
-    ) -> None:
+    def __init__(self, encoders: Units, decoders: Units, classifier: nn.Module, dropout: str, rate: float) -> None:
         super().__init__()
         if dropout not in PLACEMENTS:
             raise DubitoError(f"dropout is {dropout!r}; use one of {', '.join(PLACEMENTS)}.")
@@ -71,11 +70,9 @@ class SegNet(_Unpooling):
         widths, depths = [3, *(width * factor for factor in (1, 2, 4, 8, 8))], (2, 2, 3, 3, 3)
         stages = list(zip(pairwise(widths), depths, strict=True))
         encoders = [_unit([before, *[after] * depth], 3) for (before, after), depth in stages]
-        decoders = [
-            _unit([width, width], 3),
-            *(_unit([*[after] * depth, before], 3) for (before, after), depth in stages[1:]),
-        ]
-        super().__init__([*encoders], [*decoders], nn.Conv2d(width, num_classes, 3, padding=1), dropout, rate)
+        decoders = [_unit([width, width], 3)]
+        decoders += [_unit([*[after] * depth, before], 3) for (before, after), depth in stages[1:]]
+        super().__init__(encoders, decoders, nn.Conv2d(width, num_classes, 3, padding=1), dropout, rate)
         self.config = {"num_classes": num_classes, "dropout": dropout, "width": width, "rate": rate}
         if pretrained:
             if width != 64:
@@ -90,7 +87,7 @@ class SegNetBasic(_Unpooling):
     def __init__(self, num_classes: int, dropout: str = "central", width: int = 64, rate: float = 0.5) -> None:
         encoders = [_unit([before, width], 7) for before in (3, width, width, width)]
         decoders = [_unit([width, width], 7, relu=False) for _ in encoders]
-        super().__init__([*encoders], [*decoders], nn.Conv2d(width, num_classes, 1), dropout, rate)
+        super().__init__(encoders, decoders, nn.Conv2d(width, num_classes, 1), dropout, rate)
         self.config = {"num_classes": num_classes, "dropout": dropout, "width": width, "rate": rate}
 
     def forward(self, features: Tensor) -> Tensor:

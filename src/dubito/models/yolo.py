@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dubito.core.boxes import box_iou, box_sides, corners_of
-from dubito.models.blocks import conv_block, resized_like
 from dubito.models.encoders import channels_first, create_encoder
+from dubito.models.light_fpn import conv_block, resized_like
 from dubito.nn.losses import gaussian_nll
 
 ANCHORS = ((10, 13), (16, 30), (33, 23), (30, 61), (62, 45), (59, 119), (116, 90), (156, 198), (373, 326))
@@ -25,7 +25,7 @@ class GaussianYOLO(nn.Module):
     Args:
         anchors: Nine (width, height) in pixels, the smallest first.
         fine: Use the encoder's levels at a 4th to a 16th of the input's size, not an 8th to a 32nd: for small objects.
-        gaussian: Without it there are no standard deviations, and boxes are trained by squared error.
+        gaussian: If false, there are no standard deviations, and boxes are trained by squared error.
     """
 
     def __init__(
@@ -40,13 +40,10 @@ class GaussianYOLO(nn.Module):
         pretrained: bool = False,
     ) -> None:
         super().__init__()
-        self.encoder, channels = create_encoder(encoder, 3 + fine, pretrained)
-        self.config: dict[str, Any] = {
-            "encoder": getattr(self.encoder, "settings", encoder),
-            "num_classes": num_classes,
-        }
-        self.config |= {"anchors": [list(map(float, each)) for each in anchors], "fine": fine, "gaussian": gaussian}
-        self.config |= {"width": width, "rate": rate}
+        self.encoder, channels, source = create_encoder(encoder, 3 + fine, pretrained)
+        anchors = [list(map(float, each)) for each in anchors]
+        self.config: dict[str, Any] = {"encoder": source, "num_classes": num_classes, "anchors": anchors}
+        self.config |= {"fine": fine, "gaussian": gaussian, "width": width, "rate": rate}
         self.laterals = nn.ModuleList(conv_block(each, width, 1) for each in channels)
         self.blends = nn.ModuleList(conv_block(width, width, 3) for _ in range(3))
         self.dropout = nn.Dropout2d(rate)
@@ -61,12 +58,10 @@ class GaussianYOLO(nn.Module):
             coarser = resized_like(levels[scale + 1], levels[scale]) if scale + 1 < len(levels) else 0
             levels[scale] = self.blends[scale](levels[scale] + coarser)
         maps = [layer(self.dropout(features)) for layer, features in zip(self.classifier, levels, strict=False)]
-        raw = torch.cat(
-            [each.permute(0, 2, 3, 1).reshape(len(images), -1, each.shape[1] // 3) for each in maps], 1
-        ).float()
-        cells = torch.cat([self._cells(scale, each.shape[2:], images.shape[2:]) for scale, each in enumerate(maps)]).to(
-            raw
-        )
+        by_anchor = [each.permute(0, 2, 3, 1).reshape(len(images), -1, each.shape[1] // 3) for each in maps]
+        grids = [self._cells(scale, each.shape[2:], images.shape[2:]) for scale, each in enumerate(maps)]
+        raw = torch.cat(by_anchor, 1).float()
+        cells = torch.cat(grids).to(raw)
         places, strides, anchors = cells[:, :2], cells[:, 2:4], cells[:, 4:6]
         sides, stds = anchors * raw[..., 2:4].clamp(max=8).exp(), _stds(raw) * self.config["gaussian"]
         return {
@@ -85,7 +80,7 @@ class GaussianYOLO(nn.Module):
         return torch.cat([torch.stack([columns, rows], 1), strides, anchors, 3 * scale + numbers[:, None]], 1)
 
     def loss(self, output: dict[str, Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
-        """Summed over the batch, and the number of objects. ``boxes`` are (B, M, 5): corners and class, or NaN."""
+        """Return the summed loss and the number of objects. ``boxes`` are (B, M, 5): corners and class, or NaN."""
         raw, cells = output["raw"], output["cells"]
         images, slots = boxes[..., 0].isfinite().nonzero().T
         truth, labels = boxes[images, slots, :4], boxes[images, slots, 4].long()
@@ -93,9 +88,7 @@ class GaussianYOLO(nn.Module):
         shapes = F.pad(raw.new_tensor(self.config["anchors"]), (2, 0))
         numbers = box_iou(F.pad(sides, (2, 0))[:, None], shapes).argmax(1)
         # Each anchor's first prediction says how large its cells are, and its last how many there are.
-        first, last = (
-            torch.stack([(cells[:, 6] == n).nonzero()[end, 0] for n in range(9)])[numbers] for end in (0, -1)
-        )
+        first, last = torch.stack([(cells[:, 6] == n).nonzero()[[0, -1], 0] for n in range(9)])[numbers].T
         places = (centres / cells[first, 2:4]).floor().clamp(min=0).minimum(cells[last, :2])
         positives = first + 3 * (places[:, 1] * (cells[last, 0] + 1) + places[:, 0]).long()
         chosen = raw[images, positives]
@@ -103,23 +96,20 @@ class GaussianYOLO(nn.Module):
         means = torch.cat([chosen[:, :2].sigmoid(), chosen[:, 2:4]], 1)
         shares = sides.prod(1) / ((cells[last, :2] + 1) * cells[last, 2:4]).prod(1)
         of_boxes = box_loss(means, _stds(chosen) if self.config["gaussian"] else None, targets, shares)
-        with torch.no_grad():
-            overlaps = (
-                box_iou(found[:, None], own[own[:, 0].isfinite(), :4])
-                for found, own in zip(output["boxes"], boxes, strict=True)
-            )
-            counted = torch.stack([(each <= _IGNORED_IOU).all(1) for each in overlaps])
-            is_object = torch.zeros_like(counted).index_put_((images, positives), counted.new_ones(()))
-        of_objects = F.binary_cross_entropy_with_logits(
-            raw[..., 8], is_object.float(), (counted | is_object).float(), reduction="sum"
-        )
+        # A prediction that overlaps an object well, but was not assigned to it, is not trained as background.
+        pairs = zip(output["boxes"].detach(), boxes, strict=True)
+        overlaps = (box_iou(found[:, None], own[own[:, 0].isfinite(), :4]) for found, own in pairs)
+        is_clear = torch.stack([(each <= _IGNORED_IOU).all(1) for each in overlaps])
+        is_object = torch.zeros_like(is_clear).index_put_((images, positives), is_clear.new_ones(()))
+        counted = (is_clear | is_object).float()
+        of_objects = F.binary_cross_entropy_with_logits(raw[..., 8], is_object.float(), counted, reduction="sum")
         classes = labels[:, None] == torch.arange(chosen.shape[1] - 9, device=labels.device)
         of_classes = F.binary_cross_entropy_with_logits(chosen[:, 9:], classes.float(), reduction="sum")
         return of_boxes + of_objects + of_classes, raw.new_tensor(len(truth))
 
 
 def box_loss(means: Tensor, stds: Tensor | None, targets: Tensor, shares: Tensor) -> Tensor:
-    """For (N, 4) encoded boxes that cover these (N,) ``shares`` of their image. Small ones weigh more."""
+    """The loss of (N, 4) encoded boxes. One that covers a smaller share of its image weighs more."""
     each = (means - targets).square() * 10 if stds is None else gaussian_nll(means, 2 * stds.log(), targets)
     return ((2 - shares[:, None]) / 2 * each).sum()
 

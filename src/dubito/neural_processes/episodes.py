@@ -1,7 +1,7 @@
 """Batches of functions to learn from: 1-D Gaussian processes, and images as functions of their pixels' places."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from dubito.core.errors import DubitoError
 from dubito.core.seeds import generator
 
+_KERNELS = ("rbf", "matern", "periodic")
 _NOISE = 0.02
 
 
@@ -23,22 +24,19 @@ class Episode:
     context: int
 
 
-def _matern(distances: np.ndarray, lengths: np.ndarray, periods: np.ndarray) -> np.ndarray:
+def _correlations(kernel: str, distances: np.ndarray, lengths: np.ndarray, periods: np.ndarray) -> np.ndarray:
+    if kernel == "rbf":
+        return np.exp(-((distances / lengths) ** 2) / 2)
+    if kernel == "periodic":
+        return np.exp(-2 * (np.sin(np.pi * distances / periods) / lengths) ** 2)
     scaled = math.sqrt(5) * distances / lengths
     return (1 + scaled + scaled**2 / 3) * np.exp(-scaled)
-
-
-_KERNELS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]] = {
-    "rbf": lambda distances, lengths, periods: np.exp(-((distances / lengths) ** 2) / 2),
-    "matern": _matern,
-    "periodic": lambda distances, lengths, periods: np.exp(-2 * (np.sin(np.pi * distances / periods) / lengths) ** 2),
-}
 
 
 def function_episodes(
     kernel: str = "rbf", batch_size: int = 16, *, t_noise: bool = False, seed: int = 0
 ) -> Iterator[Episode]:
-    """The endless benchmark of Lee et al. (2020): up to 49 points from -2 to 2, with or without Student noise."""
+    """Endless Gaussian processes as in Lee et al. (2020): up to 49 points from -2 to 2, optionally with t noise."""
     if kernel not in _KERNELS:
         raise DubitoError(f"kernel is {kernel!r}; use {', '.join(map(repr, _KERNELS))}.")
     rng = generator(seed)
@@ -46,14 +44,14 @@ def function_episodes(
         context, count = _sizes(rng, 50)
         x = rng.uniform(-2, 2, (batch_size, count, 1))
         lengths, amplitudes, periods = (rng.uniform(0.1, most, (batch_size, 1, 1)) for most in (0.6, 1.0, 0.5))
-        covariance = amplitudes**2 * _KERNELS[kernel](np.abs(x - x.transpose(0, 2, 1)), lengths, periods)
+        covariance = amplitudes**2 * _correlations(kernel, np.abs(x - x.transpose(0, 2, 1)), lengths, periods)
         y = np.linalg.cholesky(covariance + _NOISE**2 * np.eye(count)) @ rng.standard_normal(x.shape)
         y += t_noise * rng.uniform(0, 0.15, x.shape) * rng.standard_t(2.1, x.shape)
         yield Episode(torch.from_numpy(x).float(), torch.from_numpy(y).float(), context)
 
 
 def image_episodes(images: Tensor, batch_size: int = 16, *, points: int = 200, seed: int = 0) -> Iterator[Episode]:
-    """Endless random pixels of (N, C, H, W) images in 0..1."""
+    """Endless batches of random pixels of (N, C, H, W) images in 0..1."""
     rng, places = generator(seed), pixel_places(images.shape[2:])
     while True:
         context, count = _sizes(rng, min(points, len(places)))
@@ -63,7 +61,7 @@ def image_episodes(images: Tensor, batch_size: int = 16, *, points: int = 200, s
 
 
 def pixel_places(size: Sequence[int]) -> Tensor:
-    """(H W, 2) from -1 to 1."""
+    """The (H * W, 2) coordinates of the pixels, from -1 to 1."""
     return torch.cartesian_prod(*(torch.linspace(-1, 1, length) for length in size))
 
 

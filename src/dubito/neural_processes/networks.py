@@ -29,7 +29,7 @@ class Attention(nn.Module):
 
 
 class SetEncoder(nn.Module):
-    """From context points to one (..., 1, outputs) code, or with ``places`` to a code for each place."""
+    """Encodes the context as one (..., 1, outputs) code, or with ``by_place`` as a code for each target point."""
 
     def __init__(
         self, x_size: int, y_size: int, width: int, outputs: int, attentive: bool, by_place: bool = False
@@ -60,11 +60,10 @@ class Decoder(nn.Module):
         self.rest = mlp(width, width, 2 * y_size, 2)
 
     def forward(self, places: Tensor, codes: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """The mean and the standard deviation, from two codes, or four with those of a bootstrap."""
+        """The mean and the standard deviation. ``codes`` are the context's two, and then those of any bootstrap."""
         layers = zip([*self.from_codes, *self.adaptation], codes, strict=False)
-        mean, spread = self.rest(sum((layer(code) for layer, code in layers), self.from_places(places)).relu()).chunk(
-            2, -1
-        )
+        hidden = sum((layer(code) for layer, code in layers), self.from_places(places))
+        mean, spread = self.rest(hidden.relu()).chunk(2, -1)
         return mean, floored(F.softplus(spread))
 
 

@@ -27,7 +27,7 @@ _TRAINING_DRAWS, _DRAWS_AT_ONCE = 4, 10
 
 
 class NeuralProcess(nn.Module):
-    """Points are (B, N, ``x_size``) and their values (B, N, ``y_size``), best of about unit size.
+    """A neural process on (B, N, ``x_size``) points with (B, N, ``y_size``) values. Scale both to about 1.
 
     No predicted standard deviation is below 0.1, as in the published models.
 
@@ -58,7 +58,7 @@ class NeuralProcess(nn.Module):
         return self
 
     def loss(self, episode: Episode) -> Tensor:
-        """Nats for each point, over the context and the targets."""
+        """The mean loss in nats a point, over the context and the targets."""
         x, y = self._checked(episode.x, episode.y)
         given = x[:, : episode.context], y[:, : episode.context]
         if self.has_latent:
@@ -70,7 +70,7 @@ class NeuralProcess(nn.Module):
         codes = self._codes(*given, x)
         loss = -_log_density(self.decoder(x, codes), y).mean()
         if self.bootstraps:
-            drawn = self.decoder(x, codes + self._bootstrap_codes(*given, x, _TRAINING_DRAWS))
+            drawn = self.decoder(x, codes + self._codes(given[0], self.bootstrapped(*given, _TRAINING_DRAWS), x))
             loss = loss - _log_mean(_log_density(drawn, y)).mean()
         return loss
 
@@ -91,7 +91,7 @@ class NeuralProcess(nn.Module):
         return summary.result()
 
     def complete(self, images: Tensor, seen: Tensor, **options: int) -> RegressionPrediction:
-        """Whole (B, C, H, W) images from the pixels at which (H, W) ``seen`` is true. The options are ``predict``'s."""
+        """Predict (B, C, H, W) images from the pixels in the (H, W) mask ``seen``. The options are ``predict``'s."""
         if images.ndim != 4 or seen.shape != images.shape[2:]:
             raise DubitoError(
                 f"The images have shape {tuple(images.shape)} and seen {tuple(seen.shape)}; give (B, C, H, W) "
@@ -103,7 +103,7 @@ class NeuralProcess(nn.Module):
 
     @torch.no_grad()
     def log_likelihood(self, episode: Episode, *, samples: int = 50, seed: int = 0) -> float:
-        """Of the targets alone: the mean over points of the log of the mixture of the draws."""
+        """The mean log density of the episode's targets, without its context, under the mixture of the draws."""
         (x, y), count = self._checked(episode.x, episode.y), episode.context
         draws = self._draws(x[:, :count], y[:, :count], x[:, count:], samples, seed)
         return float(_log_mean(torch.cat([_log_density(each, y[:, count:]) for each in draws])).mean())
@@ -134,11 +134,10 @@ class NeuralProcess(nn.Module):
         for start in range(0, samples, _DRAWS_AT_ONCE):
             count = min(_DRAWS_AT_ONCE, samples - start)
             with seeded(seed, start):
-                drawn = (
-                    [codes[0], self._latent(x, y).sample(torch.Size([count]))]
-                    if self.has_latent
-                    else codes + self._bootstrap_codes(x, y, places, count)
-                )
+                if self.has_latent:
+                    drawn = [codes[0], self._latent(x, y).sample(torch.Size([count]))]
+                else:
+                    drawn = codes + self._codes(x, self.bootstrapped(x, y, count), places)
             yield self.decoder(places, drawn)
 
     def _codes(self, x: Tensor, y: Tensor, places: Tensor) -> list[Tensor]:
@@ -148,9 +147,6 @@ class NeuralProcess(nn.Module):
         mean, spread = self.second(x, y, x).chunk(2, -1)
         return Normal(mean, floored(spread.sigmoid()), validate_args=False)
 
-    def _bootstrap_codes(self, x: Tensor, y: Tensor, places: Tensor, draws: int) -> list[Tensor]:
-        return self._codes(x, self.bootstrapped(x, y, draws), places)
-
     @torch.no_grad()
     def bootstrapped(self, x: Tensor, y: Tensor, draws: int) -> Tensor:
         """(S, B, N, y_size) new values for the context: a fit to resampled pairs, plus its resampled residuals."""
@@ -159,22 +155,17 @@ class NeuralProcess(nn.Module):
         errors = ((y - mean) / std).take_along_dim(residuals, 2)
         return mean + std * (errors - errors.mean(2, keepdim=True))
 
-    @property
-    def _like(self) -> Tensor:
-        return self.decoder.from_places.weight
-
     def _checked(self, x: Any, y: Any) -> tuple[Tensor, Tensor]:
-        x = torch.as_tensor(x).to(self._like)
-        values = x.new_zeros(*x.shape[:-1], self.config["y_size"]) if y is None else torch.as_tensor(y).to(x)
-        if x.ndim != 3 or x.shape[2] != self.config["x_size"] or values.shape != (*x.shape[:2], self.config["y_size"]):
+        x = torch.as_tensor(x).to(self.decoder.from_places.weight)
+        x_size, y_size = self.config["x_size"], self.config["y_size"]
+        values = x.new_zeros(*x.shape[:-1], y_size) if y is None else torch.as_tensor(y).to(x)
+        if x.ndim != 3 or x.shape[2] != x_size or values.shape != (*x.shape[:2], y_size):
             raise DubitoError(
                 f"The points have shape {tuple(x.shape)} and their values {tuple(values.shape)}; give "
-                f"(B, N, {self.config['x_size']}) and (B, N, {self.config['y_size']})."
+                f"(B, N, {x_size}) and (B, N, {y_size})."
             )
         if not x.numel():
-            raise DubitoError(
-                f"The {'context' if y is not None else 'set of points'} is empty; give at least one point."
-            )
+            raise DubitoError(f"The {'set of points' if y is None else 'context'} is empty; give at least one point.")
         if not (x.isfinite().all() and values.isfinite().all()):
             raise DubitoError("The points or their values hold NaN or infinity; leave those points out.")
         return x, values

@@ -25,14 +25,14 @@ def check_estimator(estimator: str | None) -> None:
 
 
 class BayesLayer(nn.Module):
-    """Takes the arguments of its torch layer, and these.
+    """A layer with Gaussian weights. It takes the arguments of its torch layer, and these.
 
     Args:
         prior: By default a standard normal.
         estimator: ``"local"`` samples each output (Kingma et al., 2015), ``"flipout"`` flips the signs of one weight
             sample for each example (Wen et al., 2018), and ``"weights"`` shares one sample over the batch. By default
             linear layers are local and convolutions use Flipout, which keeps the correlation between pixels.
-        spread: The first standard deviation of each weight, as a share of its size.
+        spread: The initial standard deviation of each weight, as a share of its size.
     """
 
     always_on = False
@@ -58,7 +58,7 @@ class BayesLayer(nn.Module):
             self.register_buffer(f"{name}_centre", mean.clone() if centred else None)
 
     def stds(self) -> dict[str, Tensor]:
-        """Of ``weight``, and of ``bias`` if there is one."""
+        """The standard deviations of ``weight``, and of ``bias`` if there is one."""
         return {name: F.softplus(getattr(self, f"{name}_rho")) for name in self.noisy}
 
     def penalty(self) -> Tensor:
@@ -71,13 +71,13 @@ class BayesLayer(nn.Module):
 
     def forward(self, features: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         plain = super().forward
+        if not (self.training or self.always_on):
+            return plain(features, *args, **kwargs)
 
         def layer(inputs: Tensor, weights: dict[str, Tensor]) -> Tensor:
             with swapped(self, weights):
                 return plain(inputs, *args, **kwargs)
 
-        if not (self.training or self.always_on):
-            return plain(features, *args, **kwargs)
         stds = self.stds()
         if self.estimator == "local":
             variance = layer(features.square(), {name: std.square() for name, std in stds.items()})
@@ -89,7 +89,7 @@ class BayesLayer(nn.Module):
         return torch.addcmul(layer(features, {}), shifted, self._signs(shifted, stds["weight"]))
 
     def _signs(self, values: Tensor, like: Tensor) -> Tensor:
-        """One for each example and channel. Coming from a trained tensor makes ``fit`` draw them afresh each step."""
+        """A random sign for each example and channel. Made from a trained tensor, they are never cached by ``fit``."""
         kept = (0, channel_axis(self) % values.ndim)
         shape = [size if axis in kept else 1 for axis, size in enumerate(values.shape)]
         return like.new_empty(shape).bernoulli_(0.5) * 2 - 1
@@ -131,11 +131,11 @@ def to_bayesian(
     estimator: str | None = None,
     spread: float = 0.1,
 ) -> nn.Module:
-    """A copy of a trained model whose means are its weights (MOPED: Krishnan et al., 2020).
+    """Return a Bayesian copy of a trained model, with the trained weights as means (MOPED: Krishnan et al., 2020).
 
     Args:
         where: Names or patterns of the modules to convert; by default the whole model.
-        prior: By default a Gaussian around each trained weight, as wide as its layer's weights are large.
+        prior: By default a Gaussian around each trained weight, whose std is the RMS of its layer's weights.
     """
     model = copied(model)
     for layer in layers_in(model, where).values():

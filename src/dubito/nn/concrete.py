@@ -9,15 +9,14 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError
 from dubito.core.modules import LAYERS, channel_axis
 from dubito.nn.masks import relaxed_masks
-from dubito.nn.wrapper import LayerWrapper
 
 
-class ConcreteDropout(LayerWrapper):
+class ConcreteDropout(nn.Module):
     """Relaxed dropout on the input of a linear or convolutional ``layer``, in training mode.
 
     Args:
-        rate: Where the rate starts.
-        channels: Drop whole channels. By default so for convolutions, and single values for linear layers.
+        rate: The initial dropout rate.
+        channels: Drop whole channels rather than single values. This is the default for convolutions.
         length_scale: One over the standard deviation of the prior on the weights. Give them no other weight decay.
     """
 
@@ -30,10 +29,20 @@ class ConcreteDropout(LayerWrapper):
             raise DubitoError(f"Concrete dropout wraps a linear or convolutional layer, not a {type(layer).__name__}.")
         if not 0 < rate < 1:
             raise DubitoError(f"rate is {rate}; give a share between 0 and 1.")
-        super().__init__(layer)
+        super().__init__()
+        self.layer = layer
         self.channels = not isinstance(layer, nn.Linear) if channels is None else channels
         self.length_scale = length_scale
         self.rate_logit = nn.Parameter(layer.weight.detach().new_tensor(math.log(rate / (1 - rate))))
+
+    def __getattr__(self, name: str) -> Any:
+        """Code that reads the layer's attributes, such as ``head.weight.dtype``, still finds them."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "layer":
+                raise
+            return getattr(self.layer, name)
 
     @property
     def rate(self) -> Tensor:
@@ -55,5 +64,4 @@ class ConcreteDropout(LayerWrapper):
 
 
 def relaxation_temperature(channels: bool) -> float:
-    """The temperature of the relaxation."""
     return 2 / 3 if channels else 0.1

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class Latent(nn.Module):
-    """From (..., 2 D) means and log variances to a sample in training mode, and to the means in evaluation mode.
+    """Takes (..., 2 D) means and log variances. It returns a sample in training mode, and otherwise the means.
 
     ``dubito.wrap(model, task, "latent")`` draws it at prediction time.
     """
@@ -21,7 +21,7 @@ def latent_at(moments: Tensor, normals: Tensor) -> Tensor:
 
 
 def log_density_ratio(moments: Tensor, normals: Tensor) -> Tensor:
-    """ln p(z) - ln q(z) at that sample, under a standard normal prior, summed over the last axis."""
+    """ln p(z) - ln q(z) at the sample ``latent_at(moments, normals)``, under a standard normal prior."""
     return (normals.square() + moments.chunk(2, -1)[1] - latent_at(moments, normals).square()).sum(-1) / 2
 
 

@@ -28,7 +28,7 @@ def gaussian_nll(mean: Tensor, log_var: Tensor, targets: Tensor) -> Tensor:
 
 
 def laplace_nll(mean: Tensor, log_var: Tensor, targets: Tensor) -> Tensor:
-    """``log_var`` is that of the variance, 2 b^2, so both losses train the same head."""
+    """``log_var`` is the log of the variance 2 b^2, not of the scale b, so both losses train the same head."""
     return regression_nll(LAPLACE, mean, log_var, targets)
 
 
@@ -57,7 +57,7 @@ def noisy_logit_nll(logits: Tensor, log_var: Tensor, targets: Tensor, draws: int
 def overlap_loss(logits: Tensor, targets: Tensor, pool: Callable[[Tensor], Tensor] = lambda sums: sums) -> Tensor:
     """One minus the soft IoU, averaged over the classes in the batch. Small classes weigh as much as large ones.
 
-    ``pool`` adds the sums of several processes.
+    In distributed training, ``pool`` adds up a tensor of sums over the processes.
     """
     probs = logits.movedim(1, -1).reshape(-1, logits.shape[1]).softmax(1)
     ids, mask = targets.clamp(min=0).flatten(), known(targets).flatten().to(probs.dtype)
@@ -86,5 +86,5 @@ def median_frequency_weights(masks: Iterable[Tensor]) -> Tensor:
 
 
 def bounded(log_var: Tensor) -> Tensor:
-    """Clamped, but with its gradient kept, so that a head that has strayed can come back."""
+    """Clamp the value but keep its gradient, so that a head whose output is out of range can still recover."""
     return log_var.detach().clamp(-_LOG_VAR_LIMIT, _LOG_VAR_LIMIT) + (log_var - log_var.detach())

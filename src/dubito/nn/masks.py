@@ -1,4 +1,4 @@
-"""Dropout masks that are fixed by (seed, site, draw), cost a copy to make and take no memory per draw.
+"""Dropout masks that are fixed by (seed, site, draw). Making one only copies from a table, and none is stored.
 
 Every unit follows one pattern of kept and dropped draws, read from a table at a random start. In any one
 draw the units are therefore ordinary independent dropout, while over all draws each unit is dropped in
@@ -22,7 +22,7 @@ _SMALL_SITE_PATTERNS = 128
 
 @dataclass(frozen=True)
 class Masks:
-    """The masks of one site, of ``shape``: 0 or 1 / (1 - ``rate``), or with ``temperature`` anything between."""
+    """The masks of one dropout site. Values are 0 or 1 / (1 - ``rate``), or in between with a ``temperature``."""
 
     shape: tuple[int, ...]
     rate: float
@@ -88,7 +88,7 @@ def _patterns(
 def _starts(
     seed: int, site: int, units: int, count: int, samples: int, device: torch.device | None
 ) -> tuple[Tensor, Tensor | None]:
-    """Where each unit starts in the table; for a large site, a pool of all starts and windows onto it."""
+    """Where each unit starts in the table. A large site gets a pool of all starts, and random windows into it."""
     rng = generator(seed, samples, site)
     choices = count * samples
     if units <= _POOL:

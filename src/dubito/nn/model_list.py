@@ -19,24 +19,22 @@ class ModelList(nn.ModuleList):
         return self[self.chosen](images)
 
     def differing_tensors(self) -> dict[str, list[Tensor]] | None:
-        """The values of each tensor that is not the same in all. None if more than tensors differs."""
+        """Each member's value of every tensor in which they differ, or None if their code or shapes differ too."""
         if not all(_same_code(self[0], other) for other in list(self)[1:]):
             return None
         members = [tensors_in(member) for member in self]
         if len({tuple((name, t.shape, t.dtype, t.device) for name, t in each.items()) for each in members}) > 1:
             return None
-        differing = {}
-        for name, first in members[0].items():
-            values = [each[name] for each in members]
-            if "num_batches_tracked" not in name and not all(
-                each.is_set_to(first) or each.equal(first) for each in values
-            ):
-                differing[f"0.{name}"] = values
-        return differing
+        values = {name: [each[name] for each in members] for name in members[0] if "num_batches_tracked" not in name}
+        return {f"0.{name}": each for name, each in values.items() if not _all_equal(*each)}
+
+
+def _all_equal(first: Tensor, *others: Tensor) -> bool:
+    return all(each.is_set_to(first) or each.equal(first) for each in others)
 
 
 def _same_code(first: nn.Module, second: nn.Module) -> bool:
-    """When in doubt, no: each model then runs itself."""
+    """When in doubt the answer is no, which is safe: each model then runs its own code."""
     ours, theirs = (dict(model.named_modules(remove_duplicate=False)) for model in (first, second))
     return list(ours) == list(theirs) and all(_same_settings(module, theirs[name]) for name, module in ours.items())
 
@@ -44,7 +42,7 @@ def _same_code(first: nn.Module, second: nn.Module) -> bool:
 def _same_settings(first: nn.Module, second: nn.Module) -> bool:
     if first is second:
         return True
-    # Hooks on the first model come and go as it is watched, but none may be lost from the others.
+    # dubito itself puts hooks on the first model. Those of another would be skipped if only the first one ran.
     if forward_hooks(second):
         return False
     ours, theirs = (

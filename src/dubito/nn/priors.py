@@ -42,7 +42,7 @@ class ScaleMixturePrior:
             squares * (-0.5 / std**2) + (math.log(share / std) - _LOG_ROOT_TWO_PI)
             for share, std in ((self.share, self.wide_std), (1 - self.share, self.narrow_std))
         )
-        # Where the spike is out of reach, its exact odds would underflow, which is slow on a CPU.
+        # Far from 0 the narrow component's odds would underflow, which is slow on a CPU.
         return wide + torch.nn.functional.softplus((narrow - wide).clamp(min=-20))
 
     def divergence(self, mean: Tensor, std: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class SceneCRF:
     log_unaries: bool = True
 
     def marginals(self, probs: Tensor) -> Tensor:
-        """(N, C) from one scene's (N, C): exact where its labellings can be listed, else by belief propagation."""
+        """Smooth one scene's (N, C) probabilities: exactly if it has few labellings, else by belief propagation."""
         if probs.ndim != 2 or probs.shape[1] != len(self.pairs):
             raise DubitoError(f"The probabilities have shape {tuple(probs.shape)}; give (objects, {len(self.pairs)}).")
         unaries = self.unary_weight * self._unaries(near_float64(probs))
@@ -52,7 +52,7 @@ class SceneCRF:
         return solve(unaries, pairs).to(probs) if len(probs) else probs
 
     def smoothed(self, prediction: ObjectPrediction) -> ObjectPrediction:
-        """With the classes of each image's sure objects smoothed. The chance of there being an object stays."""
+        """Smooth the classes of each image's sure objects. The probability that there is an object is unchanged."""
         probs, masses = prediction.probs.clone(), prediction.probs.sum(1, keepdim=True)
         for image in range(prediction.batch_size):
             scene = (prediction.images == image) & (masses[:, 0] >= SURE)
@@ -60,7 +60,7 @@ class SceneCRF:
         return replace(prediction, probs=probs)
 
     def fitted(self, scenes: Iterable[tuple[Tensor, Tensor]]) -> "SceneCRF":
-        """With both weights learned by pseudo-likelihood, from scenes' (N, C) probabilities and (N,) labels."""
+        """Return a copy with both weights learned by pseudo-likelihood, from (N, C) probabilities and (N,) labels."""
         from scipy.optimize import minimize
 
         probs, labels = zip(*((each.detach().cpu(), truth.cpu()) for each, truth in scenes), strict=True)

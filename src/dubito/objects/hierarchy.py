@@ -52,19 +52,19 @@ def _seeds(boundaries: np.ndarray) -> np.ndarray:
 
 
 def build_hierarchy(boundaries: np.ndarray) -> Hierarchy:
-    """Watershed cells of an (H, W) boundary map, merged by the mean strength along what they share."""
+    """Cut an (H, W) boundary map into watershed cells, and merge them by the mean strength of their borders."""
     with needs("scikit-image", "The boundary hierarchy"):
         from skimage.segmentation import watershed
     boundaries = boundaries / max(np.quantile(boundaries, 0.99), 1e-12)
-    cells = np.unique(watershed(boundaries, _seeds(boundaries), compactness=1e-4), return_inverse=True)[1].reshape(
-        boundaries.shape
-    )
+    basins = watershed(boundaries, _seeds(boundaries), compactness=1e-4)
+    cells = np.unique(basins, return_inverse=True)[1].reshape(boundaries.shape)
     pairs = np.concatenate([np.stack([each[:-1].ravel(), each[1:].ravel()], 1) for each in (cells, cells.T)])
     strengths = np.concatenate([np.maximum(each[:-1], each[1:]).ravel() for each in (boundaries, boundaries.T)])
     crossing = pairs[:, 0] != pairs[:, 1]
     edges, which = np.unique(np.sort(pairs[crossing], 1), axis=0, return_inverse=True)
     sums, lengths = np.bincount(which.ravel(), strengths[crossing]), np.bincount(which.ravel())
     nodes, children, levels = [1 << cell for cell in range(cells.max() + 1)], {}, np.zeros(len(edges))
+    # For each region that is not merged yet: its neighbours, and the edges that it shares with each.
     shared: dict[int, dict[int, list[int]]] = {node: {} for node in nodes}
     for index, (first, second) in enumerate(edges.tolist()):
         shared[1 << first][1 << second] = shared[1 << second][1 << first] = [index]
@@ -79,19 +79,13 @@ def build_hierarchy(boundaries: np.ndarray) -> Hierarchy:
     heapq.heapify(queue)
     while queue:
         strength, first, second = heapq.heappop(queue)
-        if first in shared and second in shared:
-            level, both = max(level, strength), first | second
-            levels[shared[first][second]], areas[both] = level, areas[first] + areas[second]
-            nodes.append(both)
-            children[both], around = (first, second), (shared.pop(first), shared.pop(second))
-            shared[both] = {
-                other: around[0].get(other, []) + around[1].get(other, [])
-                for other in around[0] | around[1]
-                if not other & both
-            }
-            for other, between in shared[both].items():
-                shared[other] = {node: each for node, each in shared[other].items() if not node & both} | {
-                    both: between
-                }
-                heapq.heappush(queue, entry(other, both))
+        if first not in shared or second not in shared:  # one of them has been merged since
+            continue
+        level, both = max(level, strength), first | second
+        levels[shared[first][second]], areas[both] = level, areas[first] + areas[second]
+        nodes.append(both)
+        children[both], shared[both] = (first, second), {}
+        for other in (shared.pop(first) | shared.pop(second)).keys() - {first, second}:
+            shared[both][other] = shared[other][both] = shared[other].pop(first, []) + shared[other].pop(second, [])
+            heapq.heappush(queue, entry(other, both))
     return Hierarchy(cells, edges, levels / max(levels.max(initial=0), 1e-12), nodes, children)

@@ -7,6 +7,7 @@ so that a partition's energy does not depend on the moves that led to it.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -70,11 +71,11 @@ def open_set(
     boundaries: np.ndarray | None = None,
     pixel_range: PixelRange = None,
 ) -> Partition:
-    """The best partition that simulated annealing finds, from the best cut of a boundary hierarchy on.
+    """Cut an image into detected and unknown objects, by annealing from the best cut of a boundary hierarchy.
 
     Args:
-        prediction: For this image, as from ``predict``. Objects with a confidence above 0.25 take part.
-        steps: Of the annealing. With 0 the result is the tree cut.
+        prediction: The prediction for this image, as from ``predict``. Objects with a confidence above 0.25 take part.
+        steps: The number of annealing steps. With 0 the result is the cut of the hierarchy.
         boundaries: An (H, W) map of boundary strength, in place of the gradient of colour.
         pixel_range: The stored values of black and white, as given to ``wrap``.
     """
@@ -89,7 +90,7 @@ def open_set(
     tree = build_hierarchy(colour_boundaries(small) if boundaries is None else small)
     taking_part = (prediction.confidence > _LEAST_SCORE).nonzero()[:, 0]
     scene = _Scene(tree, prediction.only(taking_part).resized(tree.cells.shape).map(lambda each: each.cpu()))
-    start = best_cut(tree.nodes, tree.children, lambda node: scene.explained(node)[0])
+    start = best_cut(tree.nodes, tree.children, lambda node: scene.explained(node).energy)
     result = anneal(
         scene.energy, start, scene.moved, steps=steps, temperature=_START_TEMPERATURE * tree.cells.size, seed=seed
     )
@@ -100,6 +101,14 @@ def open_set(
     objects = np.array([int(taking_part[claims[region]]) if region in claims else UNKNOWN for region in regions])
     ids = cv2.resize(by_cell[tree.cells], pixels.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
     return Partition(ids, objects, result.energy)
+
+
+class _Explanation(NamedTuple):
+    """A region's least energy, the detection that gives it or UNKNOWN, and its energy as an unknown object."""
+
+    energy: float
+    detection: int
+    unknown: float
 
 
 class _Scene:
@@ -129,14 +138,13 @@ class _Scene:
     def _box(self, inside: np.ndarray) -> np.ndarray:
         return np.concatenate([self.cell_boxes[inside, :2].min(0), self.cell_boxes[inside, 2:].max(0)]).astype(float)
 
-    def _explained(self, region: int) -> tuple[float, int, float]:
-        """Its least energy, the detection that gives it or UNKNOWN, and its energy as an unknown."""
+    def _explained(self, region: int) -> _Explanation:
         inside, tree = self.cells_of(region), self.tree
         ends, area = inside[tree.edges].sum(1), float(self.areas[inside].sum())
         inner, outer = tree.levels[ends == 2].max(initial=0), tree.levels[ends == 1].min(initial=1)
         unknown, box, boxes = unknown_energy(area, tree.cells.size, inner, outer), self._box(inside), self.boxes.numpy()
         if not len(boxes):
-            return unknown, UNKNOWN, unknown
+            return _Explanation(unknown, UNKNOWN, unknown)
         overlaps = box_iou(torch.from_numpy(box), self.boxes).numpy()
         if len(self.covered):
             shared = self.covered[:, inside].sum(1)
@@ -145,25 +153,23 @@ class _Scene:
         distances = np.linalg.norm(boxes.reshape(-1, 2, 2) - (box[:2] + box[2:]) / 2, axis=2).mean(1)
         per_pixel = self.costs - np.log(overlaps + 1e-30) + 2 * (fill - 1) ** 2 + 6 * distances / sum(tree.cells.shape)
         energies = area * per_pixel + self.strays[:, inside].sum(1)
-        return (
-            (float(energies.min()), int(energies.argmin()), unknown)
-            if energies.min() < unknown
-            else (unknown, UNKNOWN, unknown)
-        )
+        best = int(energies.argmin()) if energies.min() < unknown else UNKNOWN
+        return _Explanation(min(unknown, float(energies.min())), best, unknown)
 
     def claims(self, regions: Regions) -> dict[int, int]:
-        """The detection of each known region. One that several want goes to the one that gains most by it."""
-        wanting = sorted(
-            (each[0] - each[2], region, each[1]) for region in regions if (each := self.explained(region))[1] != UNKNOWN
-        )
-        return {region: detection for detection, region in {each[2]: each[1] for each in reversed(wanting)}.items()}
+        """The detection of each known region. If several want the same one, the region that gains most gets it."""
+        known = {region: each for region in regions if (each := self.explained(region)).detection != UNKNOWN}
+        winners: dict[int, int] = {}
+        for region in sorted(known, key=lambda region: (known[region].energy - known[region].unknown, region)):
+            winners.setdefault(known[region].detection, region)
+        return {region: detection for detection, region in winners.items()}
 
     def energy(self, regions: Regions) -> float:
         claims = self.claims(regions)
-        return sum(self.explained(region)[0 if region in claims else 2] for region in regions)
+        return sum(self.explained(each).energy if each in claims else self.explained(each).unknown for each in regions)
 
     def moved(self, regions: Regions, rng: np.random.Generator) -> Regions:
-        """With a set of cells pasted over it as a new region, which splits or merges what was there."""
+        """Propose a partition with one new region pasted over it, which splits or merges what was there."""
         known, kind = sorted(self.claims(regions)), rng.integers(4)
         if kind == 0 and self.likely_nodes:
             pasted = self.tree.nodes[rng.choice(self.likely_nodes[rng.integers(len(self.likely_nodes))])]

@@ -1,4 +1,4 @@
-"""From the instances of one image to a label map, a map of doubt, and a list of places to check."""
+"""From the instances of one image to a label map, an entropy map, and a list of places to check."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ def mask_entropy(prediction: ObjectPrediction) -> Tensor:
 
 
 def likely_mistakes(prediction: ObjectPrediction) -> list[Doubt]:
-    """The likeliest first."""
+    """Find the instances that may be wrongly merged or split, the likeliest first."""
     boxes, is_sure, doubts = prediction.boxes, (prediction.confidence >= SURE).tolist(), []
     areas = shared_areas(boxes, boxes)
     near = shared_areas(boxes[:, None], boxes) > _INSIDE / 2 * areas
@@ -71,7 +71,7 @@ def likely_mistakes(prediction: ObjectPrediction) -> list[Doubt]:
 
 
 def _masks(prediction: ObjectPrediction) -> Iterator[tuple[int, Tensor]]:
-    """One at a time: hundreds at full size would take gigabytes."""
+    """Yield the masks one at a time, since hundreds at full size would take gigabytes."""
     if prediction.batch_size != 1:
         raise DubitoError(f"The prediction is for {prediction.batch_size} images; give one of them, as out[0].")
     return ((index, prediction.mask_of(index)) for index in range(len(prediction.boxes)))

@@ -8,10 +8,10 @@ from dubito.core.modules import copied, tensors_in
 
 
 class Collector:
-    """Call ``step`` after each of the optimizer's. ``dubito.wrap(collector.models(), task)`` then predicts.
+    """Keeps samples of the weights. Call ``step`` after each optimizer step, then ``dubito.wrap`` the ``models()``.
 
     Args:
-        burn_in: Steps to pass over first.
+        burn_in: The number of steps to skip first.
         thinning: After them, one step in so many is kept.
 
     Attributes:

@@ -10,7 +10,7 @@ from dubito.optim.langevin import SGLD
 
 
 class CyclicalSchedule(torch.optim.lr_scheduler.LRScheduler):
-    """A cosine step size that starts over every ``cycle`` steps. The first ``exploration`` of each has no noise."""
+    """A cosine step size that restarts every ``cycle`` steps. The first ``exploration`` share of each has no noise."""
 
     def __init__(self, optimizer: SGLD, cycle: int, exploration: float = 0.8) -> None:
         if cycle < 2 or not 0 <= exploration < 1:

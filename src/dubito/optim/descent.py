@@ -24,7 +24,7 @@ def descend(
     title: str,
     schedule: LRScheduler | None = None,
 ) -> Iterator[None]:
-    """One step for each batch. It yields after each, before the schedule moves on. Errors call the run ``title``."""
+    """Take a step for each batch, and yield before the schedule moves on. ``title`` names the run in errors."""
     limit, watch = math.inf, RandomFunctions()
     for step, batch in enumerate(batches, 1):
         # Seeding random functions slows every operation, so it goes on only if the first step called one.
@@ -52,6 +52,6 @@ def minimise(
     title: str,
     steps: int,
 ) -> None:
-    """``descend`` to the end, with the learning rate falling along a cosine over so many ``steps``."""
+    """Run ``descend`` to the end, with the learning rate falling along a cosine over so many ``steps``."""
     for _ in descend(optimizer, batches, loss_of, title, CosineAnnealingLR(optimizer, steps)):
         pass

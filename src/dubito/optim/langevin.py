@@ -18,11 +18,11 @@ class SGLD(torch.optim.Optimizer):
     A step that would give NaN or infinity raises ``DivergedError`` and changes nothing.
 
     Args:
-        lr: On the mean loss, as for SGD. The step on the log posterior is ``lr / observations``.
+        lr: The learning rate on the mean loss, as for SGD. The step on the log posterior is ``lr / observations``.
         observations: The size of the training set.
-        prior_std: Of a Gaussian prior around zero. Infinite if your loss holds the prior.
+        prior_std: The std of a Gaussian prior around zero. Give infinity if your loss includes the prior.
         temperature: 1 samples the posterior, and 0 only descends.
-        seed: Of the noise, which leaves torch's global generator alone.
+        seed: Seeds the noise. torch's global generator is not used.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class PSGLD(SGLD):
         super().__init__(params, lr, observations, decay=decay, damping=damping, **options)
 
     def _move(self, gradient: Tensor, noise: Tensor, state: State, group: dict[str, Any]) -> tuple[Tensor, State]:
-        # A plain mean at first, since one that began at zero would make the first steps huge.
+        # Start with a plain mean, since a moving average that began at zero would make the first steps huge.
         share = max(1 - group["decay"], 1 / (group["steps"] + 1))
         squares = state["squares"].lerp(gradient.square(), share) if state else gradient.square()
         gain = squares.sqrt().add_(group["damping"]).reciprocal_()

@@ -51,7 +51,7 @@ def render_drive(
 ) -> Iterator[RenderedFrame]:
     """Render a drive down the street that `seed` picks, one (H, W) = `size` frame at a time.
 
-    The picture at a given time depends on neither `frames` nor `fps`. `unknown_object` stands a spotted
+    The picture at a given time depends on neither `frames` nor `fps`. `unknown_object` puts a spotted
     animal on the road, in view for at least the first four seconds, and changes nothing else.
 
     >>> [frame.time for frame in render_drive(3, frames=2, size=(36, 48), fps=10)]
@@ -115,7 +115,7 @@ class _Renderer:
         """The sky is infinitely far away, so it depends only on the direction of each ray."""
         height, width = self.sky.shape[:2]
         to_texel = np.array([[0.6 * width, 0, width / 2], [0, -2 * height, height], [0, 0, 1]])
-        return warp(self.sky, to_texel @ np.linalg.inv(camera.projection), self.size, cv2.BORDER_REPLICATE)
+        return warp(self.sky, to_texel @ np.linalg.inv(camera.projection), self.size)
 
     def _develop(self, image: np.ndarray, depth: np.ndarray, time: float) -> np.ndarray:
         clarity = np.exp(depth / np.float32(-self.visibility))

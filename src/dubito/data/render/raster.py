@@ -101,7 +101,7 @@ class Canvas:
         height, width = texels.shape[:2]
         to_texel = np.array([[width, 0, -0.5], [0, -height, height - 0.5], [0, 0, 1]]) @ to_panel
         to_texel[:, 2] = to_texel @ (left, top, 1)
-        sampled = warp(texels, to_texel, visible.shape, cv2.BORDER_REPLICATE)
+        sampled = warp(texels, to_texel, visible.shape)
         colour = cv2.convertScaleAbs(cv2.cvtColor(sampled, cv2.COLOR_RGBA2RGB), alpha=panel.light)
 
         if panel.texture.cutout or opacity < 1:
@@ -115,9 +115,9 @@ class Canvas:
             np.copyto(self.owner[window], owner, where=visible)
 
 
-def warp(texels: np.ndarray, to_texel: np.ndarray, size: tuple[int, ...], border: int) -> np.ndarray:
+def warp(texels: np.ndarray, to_texel: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return cv2.warpPerspective(texels, to_texel, (size[1], size[0]), flags=flags, borderMode=border)
+    return cv2.warpPerspective(texels, to_texel, (size[1], size[0]), flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
 
 def _strips(depth_across: float, depth_up: float, corner_depth: float) -> Iterator[tuple[float, float]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -100,11 +100,9 @@ class Street:
         return panels
 
     def unknown_object(self) -> Panel:
-        """Stands on the median, where the camera passes it after about five seconds."""
+        """It stands on the median, where the camera passes it after about five seconds."""
         texture = actors.animal(default_rng([self.seed, 1]))
-        panel = _billboard(texture, UNKNOWN, 0, 0, 4 * self.speed + 5.5)
-        panel.instance = UNKNOWN_INSTANCE
-        return panel
+        return replace(_billboard(texture, UNKNOWN, 0, 0, 4 * self.speed + 5.5), instance=UNKNOWN_INSTANCE)
 
     def _cell(self, number: int, index: int) -> list[Panel]:
         row = self.rows[number]
@@ -180,7 +178,7 @@ class Street:
             ]
         if kind < 0.76:
             tree = self._variant(rng, scenery.tree, count=3)
-            return [_billboard(tree, TREE, x, 0, z, rng.uniform(0.7, 1)), self._blot(x, 0.12, z - 0.5, 1, 1)]
+            return [_billboard(tree, TREE, x, 0, z, rng.uniform(0.7, 1)), self._shadow(x, 0.12, z - 0.5, 1, 1)]
         return []
 
     def _traffic(self, side: int, rng: Generator, z: float) -> list[Panel]:
@@ -201,7 +199,7 @@ class Street:
         cabin, height = (inner, BELT_HEIGHT - 0.005, z + skin.bonnet), skin.screen.height
         windows_along, windows_up = (0, 0, skin.side_windows.width), (side * CABIN_INSET, height, 0)
         return [
-            self._blot(x, 0, z - 0.6, CAR_WIDTH + 0.7, CAR_LENGTH + 1.2),
+            self._shadow(x, 0, z - 0.6, CAR_WIDTH + 0.7, CAR_LENGTH + 1.2),
             Panel(skin.end, CAR, (inner, 0, z), width, (0, BELT_HEIGHT, 0)),
             Panel(skin.flank, CAR, (inner, 0, z), (0, 0, CAR_LENGTH), (0, BELT_HEIGHT, 0), light),
             Panel(skin.deck, CAR, (inner, BELT_HEIGHT, z), (0, 0, skin.bonnet + 0.1), width),
@@ -215,15 +213,15 @@ class Street:
         x, z = side * (self.kerb[side] + track * self.walk_width), z + rng.uniform(0, 11)
         texture = self._variant(rng, actors.person, False)
         figure = _billboard(texture, PEDESTRIAN, x, KERB_HEIGHT, z, rng.uniform(0.9, 1.08))
-        return [figure, self._blot(x, KERB_HEIGHT, z - 0.25, 0.6, 0.5)]
+        return [figure, self._shadow(x, KERB_HEIGHT, z - 0.25, 0.6, 0.5)]
 
     def _cyclist(self, x: float, rng: Generator, z: float) -> list[Panel]:
         if rng.random() < 0.55:
             return []
         texture, z = self._variant(rng, actors.person, True), z + rng.uniform(0, 12)
-        return [_billboard(texture, BICYCLIST, x, 0, z, 1.05), self._blot(x, 0, z - 0.3, 0.4, 1.2)]
+        return [_billboard(texture, BICYCLIST, x, 0, z, 1.05), self._shadow(x, 0, z - 0.3, 0.4, 1.2)]
 
-    def _blot(self, x: float, y: float, z: float, width: float, length: float) -> Panel:
+    def _shadow(self, x: float, y: float, z: float, width: float, length: float) -> Panel:
         corner = (x - width / 2, y, z)
         return Panel(self.contact_shadow, ROAD, corner, (0, 0, length), (width, 0, 0), layer=SHADOW)
 
