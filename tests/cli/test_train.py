@@ -2,11 +2,13 @@ import json
 
 import numpy as np
 import pytest
+from cli.test_contract import LogDepth, write_example
 from PIL import Image
 from training.shapes import square
 
 import dubito
 from dubito.data.video import VideoWriter
+from dubito.tasks import TASKS
 
 pytestmark = pytest.mark.usefixtures("quick_fits")
 SMALL = "--encoder test_resnet --no-pretrained --batch-size 4 --width 16"
@@ -98,3 +100,13 @@ def test_classification_keeps_a_tenth_back(run, tmp_path):
 )
 def test_mistakes_are_named(run, data, options, message):
     assert message in run(f"train --data data --out run {options}", status=1)
+
+
+def test_a_task_that_only_subclasses_another_is_trained_and_fitted(run, monkeypatch):
+    monkeypatch.setitem(TASKS, LogDepth.name, LogDepth)
+    for seed in range(6):
+        write_example("regression", seed)
+    labelled = "--data data --depth-scale 1000"
+    printed = run(f"train {labelled} --task log_depth --out run {SMALL} --no-aleatoric")
+    assert "log_depth; dropout" in printed
+    assert "log_depth; laplace" in run(f"fit {labelled} --model run --method laplace --out fitted")
