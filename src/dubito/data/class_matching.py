@@ -58,7 +58,7 @@ def model_labels(split: Split, model: ModelClasses) -> list[int]:
 
 
 def names_to_match(split: Split, model: ModelClasses) -> Sequence[str] | None:
-    """Other data borrows the folders of VOC and CamVid, so their names hold only if the model bears them out."""
+    """Other data borrows the folders of VOC and CamVid, so those names count only if the model shares most."""
     if split.class_names and split.names_are_assumed:
         shared = same_names(split.class_names, model.all_names)
         return split.class_names if 2 * len(shared) > len(split.class_names) else None
@@ -66,7 +66,7 @@ def names_to_match(split: Split, model: ModelClasses) -> Sequence[str] | None:
 
 
 def _by_name(split: Split, names: Sequence[str], model: ModelClasses, places: list[int] | None) -> list[int] | None:
-    """None if the names say nothing. ``places`` are the labels that the order alone would give."""
+    """None if no names match. ``places`` are the labels that the order alone would give."""
     theirs, has_objects, optional = model.all_names, split.kind.has_objects, split.kind.optional(split, names, model)
     pairs = {}
     for index, options in same_names(names, theirs).items():
@@ -85,9 +85,9 @@ def _by_name(split: Split, names: Sequence[str], model: ModelClasses, places: li
         left = {index: name for index, name in left.items() if index not in optional}
     if len(left) == len(free) <= _MOST_RESPELT:
         respelt = similar_names(left, free)
-        if len(respelt) == len(left) or (places and not _bear_out(respelt, places)):
+        if len(respelt) == len(left) or (places and not _agree(respelt, places)):
             pairs |= respelt
-        elif has_matches and places and _bear_out(pairs | respelt, places):
+        elif has_matches and places and _agree(pairs | respelt, places):
             pairs |= {index: places[index] for index in left if places[index] in free}
     if not pairs:
         is_other_data = has_objects and len(free) > 1 and not all(name.isdecimal() for name in names)
@@ -98,7 +98,7 @@ def _by_name(split: Split, names: Sequence[str], model: ModelClasses, places: li
     return [pairs.get(index, IGNORE if index in left_out else LACKING) for index in range(len(names))]
 
 
-def _bear_out(pairs: dict[int, int], places: list[int]) -> bool:
+def _agree(pairs: dict[int, int], places: list[int]) -> bool:
     return all(places[index] == label for index, label in pairs.items())
 
 

@@ -26,9 +26,9 @@ _CANDIDATES: dict[str, Posterior] = {
 
 @dataclass(frozen=True)
 class Auto(Posterior):
-    """Fits each of ``methods`` with its defaults, and gives way to the one with the least NLL after calibration.
+    """Fits each of ``methods`` with its defaults, and is replaced by the one with the least NLL after calibration.
 
-    Only those count that are no worse than the plain model before calibration too. SWAG is tried only if it is
+    A method counts only if it is no worse than the plain model before calibration. SWAG is tried only if it is
     named, because it adds time and has not beaten the others.
     """
 

@@ -21,7 +21,7 @@ class Framing:
         return self._needs(images)[1]
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """The model's input, and what lays its (B, K, *) maps over ``images``."""
+        """The model's input, and a function that aligns its (B, K, *) output maps with ``images``."""
         is_padded, margins = self._needs(images)
         padded = self._plain.padded(images) if is_padded else images
 

@@ -59,7 +59,7 @@ class Loop:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.low_type == torch.float16)
 
     def steps(self) -> Iterator[Step]:
-        """Yields after each. An error leaves the weights of the step before."""
+        """Yields after each step. After an error, the weights are those of the step before."""
         processes, fixed = self.loss.processes, [p for m in self.frozen for p in m.parameters() if p.requires_grad]
         try:
             for parameter in fixed:

@@ -72,7 +72,7 @@ class TrainingLoss(nn.Module):
         return torch.stack([weights[head] * loss for head, loss in losses.items()]).sum()
 
     def _inspected(self, images: Tensor) -> Any:
-        """The first step's output. Many models add their sigmoid or softmax only in evaluation mode."""
+        """Run the first step, and see whether it ends in a sigmoid or softmax. Many models add it only in eval mode."""
         (head, objective), inspection = next(iter(self.objectives.items())), Inspection()
         inspection.saw_input(images)
         with inspection.watching(self.model), Intercepted(inspection.run):

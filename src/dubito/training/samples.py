@@ -84,7 +84,7 @@ class Samples:
             yield from (_stacked([each.result() for each in batch]) for batch in waiting)
 
     def plain_sample(self, index: int) -> Sample:
-        """As it is, without augmentation."""
+        """One example without augmentation."""
         return self._sample(index, None, (index,))
 
     def _sample(self, index: int, recipe: Recipe | None, key: tuple[int, ...]) -> Sample:
@@ -94,7 +94,7 @@ class Samples:
             with seeded(*key) if self.may_be_random else nullcontext():
                 item = self.items[index]
             if not (isinstance(item, Example) or callable(item)):
-                return self._as_it_is(*as_pair(item, index, self.objective.label_kind))
+                return self._from_tensors(*as_pair(item, index, self.objective.label_kind))
             example = self._at_working_size(item(rng) if callable(item) else item)
             if isinstance(item, Example) and self._cached_bytes < _CACHED_BYTES:
                 self._cache[index] = example
@@ -106,7 +106,7 @@ class Samples:
         image = self.preprocess.normalise(torch.from_numpy(pixels).permute(2, 0, 1)[None])[0]
         return Sample(image, self._for_heads(image, targets), example.clip, example.time)
 
-    def _as_it_is(self, image: Tensor, target: object, clip: Hashable) -> Sample:
+    def _from_tensors(self, image: Tensor, target: object, clip: Hashable) -> Sample:
         image = image.detach().as_subclass(Tensor).float()
         targets = self._for_heads(image, named(target, self.heads, self._kind))
         if self.margins:
@@ -129,7 +129,7 @@ class Samples:
 
 
 def _over_input(target: Tensor, image: Tensor, margins: Margins) -> Tensor:
-    """A target that was cut to fit a map without padding gets an unlabelled rim."""
+    """A target that was cropped to fit an unpadded model's smaller map gets an unlabelled border."""
     inner = tuple(length - 2 * width for length, width in zip(image.shape[1:], margins.widths, strict=True))
     if target.shape[-len(inner) :] != inner:
         return target

@@ -96,7 +96,7 @@ def train(
     if first in outlines:
         samples.margins = Framing(predictor).margins(image)
         predictor.class_names = names if names and len(names) == outlines[first][1].shape[1] else predictor.class_names
-    with ExitStack() as lock:  # it outlasts the other processes
+    with ExitStack() as lock:  # the first process keeps the folder locked after the others have ended
         with joined_processes(image.device) as processes:
             if folder:
                 lock.enter_context(processes.locking(folder))
@@ -151,7 +151,7 @@ def _copy(model: nn.Module, device: str | torch.device | None) -> nn.Module:
 
 
 def _outlines(heads: Mapping[str, Predictor], image: Tensor) -> Outlines:
-    """This also shows at once whether the model takes the data."""
+    """Run each head once, which also shows early whether the model takes the data."""
     predictions = {head: each.plain()(image) for head, each in heads.items()}
     return {
         head: (each.task, predictions[head].map(lambda values: torch.zeros(()).expand(values.shape)))
@@ -161,7 +161,7 @@ def _outlines(heads: Mapping[str, Predictor], image: Tensor) -> Outlines:
 
 
 def _inputs(seen: DataScan, model: nn.Module) -> dict[str, Any]:
-    """The keys are what a refusal calls them."""
+    """Fingerprints of the data and the model, under the names that a refusal to resume gives them."""
     of_model = {"starting weights": weights_digest(model.state_dict()), "code in the model": code_digest(model)}
     return seen.digests("") | of_model
 
