@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from sklearn.metrics import average_precision_score, f1_score, jaccard_score, log_loss
+from sklearn.metrics import average_precision_score, f1_score, jaccard_score, log_loss, recall_score
 from torch import nn
 from torch.testing import assert_close
 
@@ -52,6 +52,7 @@ def test_the_metrics_are_those_of_scikit_learn(dense):
     assert found["map"] == pytest.approx(average_precision_score(truth, probs), abs=0.003)
     assert found["f1"] == pytest.approx(f1_score(truth, probs > 0.5, average="macro"))
     assert found["miou"] == pytest.approx(jaccard_score(truth, probs > 0.5, average="macro"))
+    assert found["class_accuracy"] == pytest.approx(recall_score(truth, probs > 0.5, average="macro"))
     assert found["nll"] == pytest.approx(log_loss(truth.ravel(), probs.ravel()), rel=0.01)
 
 

@@ -5,14 +5,14 @@ Each label is a choice between two classes, no and yes. Statistics, calibration 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dubito.calibration.base import Results
 from dubito.calibration.classes import ClassCalibration
@@ -161,7 +161,7 @@ class MultiLabelCalibration(ClassCalibration):
 
 
 class MultiLabelMetrics(ClassMetrics):
-    """Those of all answers pooled, and means over the labels that occur: ``map``, ``f1`` and ``miou``."""
+    """Those of all answers pooled, and means over the labels that occur: ``map``, ``f1``, ``miou`` and recall."""
 
     def __init__(self, labels: int) -> None:
         super().__init__(2)
@@ -178,12 +178,21 @@ class MultiLabelMetrics(ClassMetrics):
         (_, false), (missed, found) = self.counts.reshape(-1, 2, 2, _BINS // 2).sum(3).transpose(1, 2, 0)
         precisions = np.array([curves.average_precision(curves.precision_recall(*each)) for each in self.counts])
         means = {"map": precisions, "f1": ratio(2 * found, 2 * found + false + missed)}
-        means["miou"] = ratio(found, found + false + missed)
-        return super().result() | {name: float(ratio(np.nansum(x), np.isfinite(x).sum())) for name, x in means.items()}
+        means |= {"miou": ratio(found, found + false + missed), "class_accuracy": ratio(found, found + missed)}
+        pooled = {name: value for name, value in super().result().items() if name != "iou_90"}  # a mean of no and yes
+        return pooled | {name: float(ratio(np.nansum(x), np.isfinite(x).sum())) for name, x in means.items()}
 
 
 class MultiLabelJudge(ClassJudge):
-    wording = replace(ClassJudge.wording, titles={"map": ("Mean average precision", ".1%"), "f1": ("Mean F1", ".1%")})
+    wording = replace(
+        ClassJudge.wording,
+        plain_doubt=", and its doubt is 1 minus the probability of its answer",
+        titles={
+            "map": ("Mean average precision", ".1%"),
+            "f1": ("Mean F1", ".1%"),
+            "class_accuracy": ("Mean recall", ".1%"),
+        },
+    )
 
     def as_classes(self, prediction: MultiLabelPrediction) -> ClassPrediction:
         return prediction.as_classes()
@@ -198,6 +207,9 @@ class MultiLabelJudge(ClassJudge):
             return scores
         return scores._replace(coverage=ratio(image_sums(step.prediction.sets & is_true), image_sums(is_true)))
 
+    def settings(self, options: Mapping[str, object], model: nn.Module) -> dict[str, object]:
+        return {name: value for name, value in options.items() if (name, value) != ("ignore_index", USUAL_VOID)}
+
     def plot_each_class(self, *_: Any) -> None:
         """The classes of its metrics are no and yes, which make no chart."""
 
@@ -210,7 +222,7 @@ class MultiLabelView(ClassView):
         if truth is not None:
             second = f"truth: {', '.join(map(self.name, (truth == 1).nonzero()[:, 0].tolist())) or 'none'}"
         scores = (f"{name} {value.max():.2g}" for name, value in prediction.scores().items() if name != "aleatoric")
-        return [", ".join(said) or "no label", second, ", ".join(scores)]
+        return [", ".join(said) or "no label", second, f"at most: {', '.join(scores)}"]
 
     def top_label(self, prediction: Any) -> dict[str, Any]:
         """All the labels that apply, and the confidence of the least sure answer."""
