@@ -28,6 +28,7 @@ nav:
   - Start: index.md
   - How to:
       - how-to/checkpoint.md
+      - how-to/multilabel.md
       - how-to/scale.md
       - how-to/volumes.md
       - how-to/label.md
