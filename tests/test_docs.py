@@ -19,6 +19,7 @@ from dubito.cli import app
 from dubito.data.render import render_drive
 from dubito.data.video import VideoWriter
 from dubito.posteriors import POSTERIORS
+from dubito.signals import LEARNERS
 from dubito.tasks import TASKS
 
 ROOT = Path(__file__).parent.parent
@@ -47,8 +48,8 @@ def files(tmp_path, monkeypatch, drive, quick_fits):
     with VideoWriter("drive.mp4", 15) as writer:
         for number, frame in enumerate(drive):
             writer.write(frame.image, frame.time)
-            for split in ("train", "val", "test"):
-                save(f"data/{split}/images/{number}.png", frame.image)
+            for change, split in enumerate(("train", "val", "test")):  # an exact copy would not count as held out
+                save(f"data/{split}/images/{number}.png", frame.image ^ change)
                 save(f"data/{split}/masks/{number}.png", (frame.labels % 3).astype(np.uint8))
     for path in ("photo.jpg", "photos/1.jpg", "frames/1.jpg"):
         save(path, drive[0].image)
@@ -56,7 +57,9 @@ def files(tmp_path, monkeypatch, drive, quick_fits):
     save("slides/1.png", rng.integers(4096, size=(100, 150), dtype=np.uint16))
     Path("scans").mkdir()
     nibabel.save(nibabel.Nifti1Image(rng.integers(-1000, 900, (24, 24, 9), np.int16), np.eye(4)), "scans/chest.nii.gz")
+    learners = list(LEARNERS)
     yield
+    LEARNERS[:] = learners
     POSTERIORS.pop("jitter", None), TASKS.pop("log_depth", None)
 
 
@@ -96,8 +99,20 @@ def test_the_manual_builds_with_every_link_and_the_api(tmp_path):
 
 
 @pytest.mark.parametrize("page", sorted(page for page in PAGES if not page.startswith("docs")))
-def test_links_lead_to_files(page):
-    assert all((ROOT / target).exists() for target in re.findall(r"\]\((?!http)([^)#]+)", PAGES[page]))
+def test_links_lead_to_files_and_headings(page):
+    """MkDocs checks those of the pages under docs/."""
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        assert (ROOT / target).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", PAGES[target or page], re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/design.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = ROOT, ROOT / "src" / "dubito", ROOT / "tests"
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", PAGES[page])
+    assert paths and not [path for path in paths if not any((folder / path).exists() for folder in folders)]
 
 
 @pytest.mark.parametrize("name", ["coin", "vae", "neural_process"])
