@@ -13,6 +13,7 @@ from dubito.core.maps import Maps
 from dubito.core.torch_internals import quiet_vmap
 from dubito.engines.agreement import agrees
 from dubito.engines.forward import Forward, Observer
+from dubito.engines.layout import CONVOLUTIONS, aten
 from dubito.engines.plain import further_draws
 from dubito.engines.recorder import Recorder
 from dubito.engines.rewrite import optimised
@@ -160,11 +161,22 @@ def _joined(held: list[Maps]) -> Maps:
 def _groups(tape: Tape, forward: Forward, rest: range) -> list[range]:
     values = max(tape.largest_tensor(), 1)
     budget = _GROUP_VALUES.get(forward.images.device.type, _ACCELERATOR_GROUP_VALUES)
-    most = max(min(budget // values, _GROUP_DRAWS), _TINY_GROUP_VALUES // values, 1)
+    most = max(min(budget // values, _GROUP_DRAWS, *_worth_stacking(tape)), _TINY_GROUP_VALUES // values, 1)
     if tape.writes_through_views or not tape.noises:
         most = 1
     size = math.ceil(len(rest) / math.ceil(len(rest) / most)) if rest else 1
     return [rest[start : start + size] for start in range(0, len(rest), size)]
+
+
+def _worth_stacking(tape: Tape) -> Iterator[int]:
+    """For each CPU convolution of shared features with masked weights, how many draws it gains from.
+
+    Stacked weights that outgrow the features save no reading, and each copy of them takes fresh pages of memory.
+    """
+    masked = {slot for step in tape.steps if step.op is aten.mul.Tensor for slot in step.makes()}
+    for features, weight in (step.args[:2] for step in tape.steps if step.op in CONVOLUTIONS):
+        if weight in masked and features.constant is not None and features.constant.is_cpu:
+            yield max(4, 2 * features.shape.numel() // weight.shape.numel())
 
 
 def _played(tape: Tape, forward: Forward, draws: range) -> Maps | None:

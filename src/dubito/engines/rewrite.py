@@ -29,8 +29,8 @@ def optimised(tape: Tape) -> Tape:
     tape = shortened(tape)
     if tape.writes_through_views:
         return tape
-    tape = masks_folded(tape)
-    return replace(tape, steps=[_with_channels_last_constants(step) for step in tape.steps])
+    # Weights are laid out before they are masked, which spares each draw a copy, and the features that they read after.
+    return _with_channels_last(masks_folded(_with_channels_last(tape)))
 
 
 def masks_folded(tape: Tape) -> Tape:
@@ -104,6 +104,10 @@ def _fold_channel_mask(product: Step, layer: Step) -> list[Step] | None:
         Step(aten.mul.Tensor, [weight, flat_mask], {}, [masked]),
         replace(layer, args=[features, masked, *layer.args[2:]]),
     ]
+
+
+def _with_channels_last(tape: Tape) -> Tape:
+    return replace(tape, steps=[_with_channels_last_constants(step) for step in tape.steps])
 
 
 def _with_channels_last_constants(step: Step) -> Step:
