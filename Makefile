@@ -40,6 +40,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.one_pass
+	$(BIN)/python -m benchmarks.summary
 	$(BIN)/python -m benchmarks.draws
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.metrics
