@@ -42,7 +42,7 @@ def test_a_strange_patch_is_found_where_it_is():
     ],
 )
 def test_features_come_from_before_the_dropout_and_from_the_encoder(create, expected):
-    assert [tap.module for tap in feature_hooks(dubito.wrap(create()), nets.images(2, 128, 128))] == expected
+    assert [hook.module for hook in feature_hooks(dubito.wrap(create()), nets.images(2, 128, 128))] == expected
 
 
 def test_vectors_volumes_and_padded_images():

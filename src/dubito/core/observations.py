@@ -46,7 +46,7 @@ class Candidates:
         return cls(*table.mT.split([4, 4, table.shape[-2] - 8 - mask_size, mask_size], -1))
 
     def table(self) -> Tensor:
-        """(..., K, N): one tensor, which runners handle like any other output."""
+        """(..., K, N): one tensor, which engines handle like any other output."""
         return torch.cat([self.boxes, self.stds, self.probs, self.masks], -1).mT
 
     def only(self, kept: Tensor) -> "Candidates":

@@ -1,1 +1,1 @@
-"""The one concrete object that joins a model, a posterior, a task and a runner."""
+"""The one concrete object that joins a model, a posterior, a task and a engine."""

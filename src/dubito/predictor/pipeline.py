@@ -59,7 +59,7 @@ class Pipeline(PredictorState):
         variance: bool = False,
         draws: bool = False,
     ) -> Any:
-        """Predict for a batch, as a ``ClassPrediction``, a ``RegressionPrediction`` or an ``ObjectPrediction``.
+        """Predict for a batch. The result is the task's kind of ``Prediction``, such as a ``ClassPrediction``.
 
         Args:
             images: The tensor that the model itself takes.
