@@ -3,6 +3,7 @@
 A graph is made without its weights, so it is small and serves every model of the same design.
 """
 
+import atexit
 import hashlib
 import os
 import pickle
@@ -134,23 +135,28 @@ def _drop_least_used(folder: Path) -> None:
 
 def _exported(program: Program) -> bytes:
     for _ in range(2):  # the exporter from an earlier request may have ended since
-        exporter, answer = _EXPORTERS.pop(os.getpid(), None) or _start_exporter(), None
+        exporter = _EXPORTERS[os.getpid()] = _EXPORTERS.get(os.getpid()) or _start_exporter()
         assert exporter.stdin and exporter.stdout
         try:
-            with suppress(OSError, EOFError, pickle.UnpicklingError):
-                pickle.dump(program, exporter.stdin)
-                exporter.stdin.flush()
-                answer = pickle.load(exporter.stdout)
-        finally:
-            if answer is None:  # also after an interrupt, or its answer would be taken for that of the next request
-                with suppress(OSError), exporter:
-                    exporter.kill()
-        if answer is not None:
-            _EXPORTERS[os.getpid()] = exporter
-            if isinstance(answer, str):
-                raise Unconvertible(answer)
-            return answer
+            pickle.dump(program, exporter.stdin)
+            exporter.stdin.flush()
+            answer = pickle.load(exporter.stdout)
+        except BaseException as error:
+            _stop_exporter()  # also after an interrupt, or its answer would be taken for that of the next request
+            if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
+                continue
+            raise
+        if isinstance(answer, str):
+            raise Unconvertible(answer)
+        return answer
     raise Unconvertible(f"python -m dubito.engines.onnx_exporter ended with status {exporter.returncode}")
+
+
+@atexit.register
+def _stop_exporter() -> None:
+    if exporter := _EXPORTERS.pop(os.getpid(), None):
+        with suppress(OSError), exporter:
+            exporter.kill()
 
 
 def _start_exporter() -> subprocess.Popen[bytes]:
