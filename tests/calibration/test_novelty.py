@@ -66,7 +66,7 @@ def test_the_feature_probe_learns_the_labels_not_the_decoder():
     labels = images[:, 0].gt(0).long()
     predictor = dubito.wrap(nn.Sequential(*layers), "segmentation", "none").fit([(images, labels)])
     _, evidence = predictor.with_signals(
-        call := predictor.plan(images), predictor.summarise(call, predictor.draw(call)).result()
+        call := predictor.start(images), predictor.summarise(call, predictor.draw(call)).result()
     )
     probs = predictor.signals[-1].probe_outputs(evidence)[:, :2]
     assert (probs.argmax(1) == labels[:, 2::4, 2::4]).float().mean() > 0.9

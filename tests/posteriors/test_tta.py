@@ -61,6 +61,13 @@ def test_a_model_that_reads_single_pixels_agrees_with_itself_in_every_view(task,
     assert (draws[0] - draws[0].flip(-1)).abs().mean() > 0.04
 
 
+def test_a_classifier_of_one_fixed_size_gets_views_of_that_size():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 4))
+    draws = dubito.wrap(model, "classification", "tta")(images := torch.randn(2, 3, 32, 32), draws=True).draws
+    shrunk = F.pad(F.interpolate(images, 24, mode="bilinear"), (0, 8, 0, 8), "replicate")
+    assert_close(draws[2], model(shrunk).softmax(1))
+
+
 class BrightBox(nn.Module):
     """It finds the pixels that are bright, and gives their mask."""
 

@@ -76,7 +76,7 @@ def test_each_signal_gives_finite_inputs_on_the_cells_of_its_own_image(size, qui
     assert len(predictor.signals) == len(signals.UNFITTED) + len(signals.LEARNERS)
 
     def inputs(signal, images):
-        call = predictor.plan(images)
+        call = predictor.start(images)
         prediction, evidence = predictor.with_signals(call, predictor.summarise(call, predictor.draw(call)).result())
         return signal.risk_inputs(Cells(prediction, 1), evidence)
 

@@ -113,6 +113,10 @@ class Maps:
         """An engine's maps may have a faster way to add to the sums of ``ClassSummary``. True if they have."""
         return False
 
+    def add_sigmoids(self, probs: Tensor, entropy: Tensor) -> bool:
+        """The same, for a sigmoid on each channel."""
+        return False
+
 
 def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
     """(B, K, *) maps at ``size``, by linear interpolation."""

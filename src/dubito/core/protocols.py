@@ -1,6 +1,7 @@
 """The seams between methods, tasks, signals and engines.
 
-Shapes use one alphabet throughout: S draws, B batch, C classes or outputs, * any spatial axes.
+Shapes use one alphabet throughout: S draws, B batch, C classes or outputs, K channels of the model's raw output,
+D channels of its features, and * any spatial axes.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -70,9 +71,10 @@ class Posterior:
 
     name: ClassVar[str]
     stochastic: ClassVar[bool] = True
+    """Whether its draws differ at all."""
     needs_labels: ClassVar[bool] = True
     masks_values: ClassVar[bool] = False
-    """Whether its noise has the shape of the model's features, and so has to find the batch in them."""
+    """Whether its noise is a mask on the features, as in dropout, so that it depends on where their batch axis is."""
     learned: Any = None
 
     @property
@@ -82,7 +84,7 @@ class Posterior:
 
     @property
     def basis(self) -> Tensor | None:
-        """For a method that gives one Gaussian in place of draws, the ``basis`` of that Gaussian; see ``Maps``."""
+        """For a closed form, which gives a Gaussian in place of draws: the (C, R) directions along which it varies."""
         return None
 
     @property
@@ -110,25 +112,27 @@ class Posterior:
         return self
 
     def active(self, model: nn.Module, sampling: Sampling) -> AbstractContextManager[object]:
-        """A context in which each call of ``model`` is one draw. ``model`` is a stand-in that may be changed."""
+        """A context in which each call of ``model`` is one draw. ``model`` is a shadow copy, free to change."""
         raise NotImplementedError
 
 
 class Task:
     """What a model's output means. Each task is a frozen dataclass of JSON values, and works with any method.
 
-    A task that ``has_likelihood`` also defines the methods from ``targets`` on, which ``fit`` needs to learn weights.
+    A task that ``has_likelihood`` also defines the last group of methods, which ``fit`` needs to learn weights.
     """
 
     name: ClassVar[str]
     label_kind: ClassVar[str]
-    """Which labels of a data set it reads, by the name of the built-in task that they were made for."""
+    """Which labels of a data set it reads: a key of ``LABEL_KINDS``, such as ``"segmentation"`` for masks."""
     has_likelihood: ClassVar[bool] = True
     finds_objects: ClassVar[bool] = False
     """Whether its results vary in number and order, so that they make no fixed graph and cannot be smoothed."""
     takes_tiles: ClassVar[bool] = False
     tiles_large_inputs: ClassVar[bool] = False
     """Whether very large inputs are tiled by default, which is safe only if a pixel needs no distant context."""
+
+    # The parts that other packages ask for.
 
     def view(self) -> "View":
         """How its predictions are drawn and written to files."""
@@ -146,6 +150,8 @@ class Task:
         """The calibration that ``calibrate`` starts from. It leaves predictions as they are."""
         raise NotImplementedError
 
+    # From the model's output to a prediction.
+
     def call(self, model: nn.Module, images: Tensor) -> object:
         return model(images)
 
@@ -158,7 +164,7 @@ class Task:
         return self
 
     def check_activation(self, selected: Tensor) -> None:
-        """Refuse options that make no sense for this output of such a model."""
+        """Refuse options that make no sense for the output of a model that ends in a sigmoid or softmax."""
 
     def is_dense(self, selected: Sequence[int], images: Sequence[int]) -> bool:
         """Whether a selected tensor of this shape is a map over images of that shape."""
@@ -195,12 +201,14 @@ class Task:
         """The prediction that users get while there is no calibration."""
         return prediction
 
+    # From a user's labels to targets that line up with a prediction.
+
     def labels(self, batch: Batch) -> Tensor:
         """The targets that it reads, as the user gave them."""
         return batch.labels()
 
     def checked_targets(self, batch: Batch, prediction: Any) -> Any:
-        """In the form that metrics read. Only targets read from files may have another size than the prediction."""
+        """``targets`` of the batch's ``labels``. Only those read from files may differ in size from the prediction."""
         given, expected, axes = self.labels(batch), prediction.total.shape, len(prediction.map_size)
         targets = self.targets(given.to(prediction.total.device), prediction.shape)
         resizable = batch.sources is not None and axes and targets.shape[:-axes] == expected[:-axes]
@@ -219,6 +227,8 @@ class Task:
     def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
         """Users' targets for predictions of ``shape``, (B, C, *), in the form that metrics read."""
         raise NotImplementedError
+
+    # The likelihood.
 
     def nll(self, selected: Tensor, targets: Tensor) -> Tensor:
         """The loss of (B, K, *) outputs: nats for each target, and 0 where it is missing."""
@@ -251,7 +261,7 @@ class Signal:
 
     Attributes:
         hooks: Where it reads the model's features.
-        predicts_classes: It was learned for one task's classes, so it holds only as long as a calibration does.
+        predicts_classes: It was learned for one task's classes, so it is dropped whenever a calibration would be.
     """
 
     name: ClassVar[str]
@@ -342,7 +352,8 @@ class FitContext(Protocol):
     def nll(self, draws: Sequence[Maps], targets: Sequence[Tensor]) -> float:
         """The NLL of the prediction that these draws make, with one ``Maps`` for each cached batch."""
 
-    def score(self, posterior: Posterior, *, quick: bool = False) -> Score: ...
+    def score(self, posterior: Posterior, *, quick: bool = False) -> Score:
+        """On held-out data. ``quick`` reads only its start, and gives only the plain NLL."""
 
     def apart(self) -> "FitContext":
         """A copy whose training data leaves out the held-out examples, for a fair comparison of methods."""

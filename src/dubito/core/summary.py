@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -66,12 +66,15 @@ class ClassSummary:
         return self.probs
 
     def add(self, draws: Maps) -> None:
+        self._add_draws(draws)
+        self.count += len(draws.values) if draws.basis is None else 2
+        self.weight += len(draws.values)
+
+    def _add_draws(self, draws: Maps) -> None:
         if draws.basis is not None:
             self._add_gaussians(draws, draws.basis)
         elif not draws.add_softmaxes(self.probs, self.entropy, self.squares):
             self._add_logits(draws)
-        self.count += len(draws.values) if draws.basis is None else 2
-        self.weight += len(draws.values)
 
     def _add_logits(self, draws: Maps) -> None:
         logits = _from_largest(draws.values.to(draws.dtype)).clamp_(min=_LOWEST_LOGIT)
@@ -120,7 +123,7 @@ class ClassSummary:
             ours.lerp_(theirs, share)
         self.count += other.count
 
-    def _paired(self, other: Self) -> list[tuple[Tensor, Tensor]]:
+    def _paired(self, other: "ClassSummary") -> list[tuple[Tensor, Tensor]]:
         pairs = [(self.probs, other.probs), (self.entropy, other.entropy)]
         if self.squares is None or other.squares is None:
             self.squares = None
@@ -128,17 +131,28 @@ class ClassSummary:
         return [*pairs, (self.squares, other.squares)]
 
     def result(self) -> ClassPrediction:
-        probs = self.probs / self.weight
+        return ClassPrediction(**self._fields())
+
+    def _entropy_of(self, probs: Tensor) -> Tensor:
         total = torch.zeros_like(self.entropy[:, 0])
         for part in probs.split(max(1, _SMALL // max(total.numel(), 1)), 1):
             total -= part.clamp(min=torch.finfo(probs.dtype).tiny).log_().mul_(part).sum(1)
+        return total
+
+    def _fields(self) -> dict[str, Any]:
+        total = self._entropy_of(probs := self.probs / self.weight)
         # Rounding alone must not show as disagreement where there was a single draw.
         several = self.count > 1
-        epistemic = (total - self.entropy[:, 0] / self.weight).clamp_(min=0).minimum(total.clamp_(min=0)).mul_(several)
+        epistemic = (
+            (total - self.entropy.reshape(total.shape) / self.weight)
+            .clamp_(min=0)
+            .minimum(total.clamp_(min=0))
+            .mul_(several)
+        )
         variance = None
         if self.squares is not None:
             variance = (self.squares / self.weight).addcmul_(probs, probs, value=-1).clamp_(min=0).mul_(several)
-        return ClassPrediction(probs=probs, class_variance=variance, aleatoric=total - epistemic, epistemic=epistemic)
+        return {"probs": probs, "class_variance": variance, "aleatoric": total - epistemic, "epistemic": epistemic}
 
 
 class RegressionSummary:

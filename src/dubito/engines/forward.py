@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dubito.core.errors import DubitoError, ModelError, first_line
 from dubito.core.memory import naming_lack_of_memory
 from dubito.core.protocols import Noise, Posterior, Sampling, Task
-from dubito.core.seeds import RandomFunctions, run_seeded, seeded_operations
+from dubito.core.seeds import RandomFunctions, run_seeded, seeded, seeded_operations
 from dubito.core.shadow import Weights, shadow_of
 from dubito.core.torch_internals import unintercepted
 from dubito.engines.hooks import FeatureCapture, FeatureHook
@@ -93,7 +93,7 @@ class Forward:
     one_by_one: bool = False
 
     def __call__(self, draw: int, observer: Observer | None = None, *, intercept: bool = True) -> Tensor:
-        """The (B, K, *) output of one draw. Only if its operations are intercepted can they be watched and seeded."""
+        """The (B, K, *) output of one draw. Only if its operations are intercepted can an observer see them."""
         watcher, met = observer or Observer(), []
 
         def inject(noise: Noise) -> Tensor:
@@ -114,7 +114,8 @@ class Forward:
                     for capture in captures:
                         stack.enter_context(capture.watching(model, self.images, joined=index > 0))
                     stack.enter_context(watcher.watching(model))
-                    generators = intercept and stack.enter_context(seeded_operations(watcher.run, self.seed, draw))
+                    seeding = seeded_operations(watcher.run, self.seed, draw) if intercept else seeded(self.seed, draw)
+                    generators = stack.enter_context(seeding)
                     outputs.append(self._selected(model, images[index : index + 1] if models[1:] else images, inject))
                     output = _joined(outputs) if index == len(models) - 1 else images
                 used_generator |= bool(generators and generators.were_used)

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-import torch
-
 from dubito.core.maps import Maps
 from dubito.engines.forward import Forward, Observer
 
@@ -34,18 +32,8 @@ class PlainEngine:
 def further_draws(forward: Forward, used_generator: bool) -> Iterator[Maps]:
     """Those after draw 0, through the whole model. ``used_generator`` if it drew random numbers of its own in that.
 
-    Seeding a model's own numbers means intercepting every operation, which a fast device has to wait for. So the
-    other models run freely, unless one of torch's global generators shows that a later draw did take from it.
+    Seeding such numbers for certain, even inside TorchScript, means intercepting every operation, which a fast device
+    has to wait for. For other models it is enough to watch the random functions that Python calls.
     """
-    device = forward.images.device
-    intercept = used_generator or device.type not in ("cpu", "cuda")
     for draw in range(1, forward.samples):
-        before = _generator_states(device)
-        output = forward(draw, intercept=intercept)
-        if not intercept and not _generator_states(device).equal(before):
-            output, intercept = forward(draw), True
-        yield Maps(output[None])
-
-
-def _generator_states(device: torch.device) -> torch.Tensor:
-    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])])
+        yield Maps(forward(draw, intercept=used_generator)[None])

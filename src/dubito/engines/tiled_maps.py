@@ -46,6 +46,18 @@ class TiledMaps(Maps):
                 squares[region].add_(_sum(weights.square_(), 0)[0])
         return True
 
+    def add_sigmoids(self, probs: Tensor, entropy: Tensor) -> bool:
+        memory = self.like()
+        for region, logits in TiledMaps(
+            self._copied_values().clamp_(_FEWEST_BITS, -_FEWEST_BITS), self.resizes
+        ).tiles():
+            memory = memory if len(memory) >= logits.numel() else logits.new_empty(logits.numel())
+            scratch = memory.as_strided(logits.shape, logits.stride())
+            probs[region].add_(_sum(torch.sigmoid(logits, out=scratch), 0)[0])
+            lesser = torch.sigmoid(logits.abs_().neg_(), out=scratch)
+            entropy[region].sub_(_sum(logits.mul_(lesser).add_(lesser.neg_().add_(1).log_()), 0)[0])
+        return True
+
     def _copied_values(self) -> Tensor:
         """A copy to work on, laid out as ``tiles`` reads it."""
         order, back = (_BY_ROWS, _BACK) if self.values.ndim == 5 and self.resizes else [range(self.values.ndim)] * 2

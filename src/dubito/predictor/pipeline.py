@@ -1,4 +1,8 @@
-"""One call, from a batch to its prediction: tile, pad, draw, summarise, add the signals, and calibrate."""
+"""One call, from a batch to its prediction: tile, pad, draw, summarise, add the signals, and calibrate.
+
+``run`` and ``_run`` take these steps in order. The model itself is called in ``engine.draws``. How a new input shape is
+padded is settled in ``planner.py``, and where the noise enters in ``placement.py``.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,15 +19,16 @@ from dubito.core.limits import check_size
 from dubito.core.maps import Maps, cropped, result_size, unpadded_size
 from dubito.core.memory import naming_lack_of_memory
 from dubito.core.prediction import Prediction
+from dubito.core.protocols import Signal
 from dubito.core.summary import Summary
 from dubito.engines.forward import Forward, NoNoise
 from dubito.engines.hooks import FeatureCapture
 from dubito.predictor.planner import padded
 from dubito.predictor.request import Request
 from dubito.predictor.state import PredictorState
-from dubito.predictor.tiling import stitched, within
+from dubito.predictor.tiling import Tile, stitched, within
 
-_USUAL = Request()
+_DEFAULTS = Request()
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,10 @@ class Call:
     """A call on one tile, once it is planned.
 
     Attributes:
-        images: Without padding. ``forward`` has them with it.
+        images: The tile, without padding.
+        forward: What an engine needs to compute the draws, including the padded images.
         augmentations: One for each draw, where the posterior varies the input.
-        captures: The signals' own, then that of the request.
+        captures: They receive features from the first draw. The first is for the signals, and any other the caller's.
     """
 
     images: Tensor
@@ -48,7 +54,7 @@ class Call:
 
 
 class Pipeline(PredictorState):
-    """``run`` takes the steps in order. Streams and ``calibrate`` take the same steps, with their own in between."""
+    """The steps are public because streams and ``calibrate`` add steps of their own between them."""
 
     def __call__(
         self,
@@ -73,20 +79,24 @@ class Pipeline(PredictorState):
     def run(self, images: Tensor, request: Request) -> Prediction:
         check_input(images)
         self.check_model()
+
+        def run_tile(tile: Tile, request: Request) -> Prediction:
+            return self._run(within(tile, images), request)
+
         with naming_lack_of_memory(images.shape):
             if tiles := self.tiles_for(images):
-                return stitched(images.shape[2:], tiles, lambda t, own: self._run(within(t, images), own), request)
+                return stitched(images.shape[2:], tiles, run_tile, request)
             return self._run(images, request)
 
     def _run(self, images: Tensor, request: Request) -> Prediction:
-        call = self.plan(images, request)
+        call = self.start(images, request)
         groups = list(self.draw(call)) if request.draws else self.draw(call)
         prediction = self.summarise(call, groups).result()
         if request.draws:
             prediction = replace(prediction, draws=torch.cat([self.task.each_draw(maps) for maps in groups]))
         return self.calibrated(*self.with_signals(call, prediction))
 
-    def plan(self, images: Tensor, request: Request = _USUAL) -> Call:
+    def start(self, images: Tensor, request: Request = _DEFAULTS) -> Call:
         """Pad the images and place the noise. Only the first call on a shape has to try the model for that."""
         images, samples = self.on_device(images), self.draw_count(request.samples)
         self.last_shape = tuple(images.shape)
@@ -95,14 +105,14 @@ class Pipeline(PredictorState):
         if request.draws and forward.posterior.basis is not None:
             raise DubitoError("A closed form has no draws to give; for Laplace, wrap the model with closed_form=False.")
         if augmentations := self.posterior.augmentations[:samples]:
-            forward = replace(forward, samples=1)
+            forward = replace(forward, samples=1)  # each augmentation is one pass without noise
         return Call(images, request, forward, augmentations, captures)
 
     def draw(self, call: Call, stride: int = 1) -> Iterator[Maps]:
-        """Groups of decoded draws over the padded input, each with the temperature.
+        """Run the model. This gives groups of decoded draws over the padded input, divided by any temperature.
 
         Args:
-            stride: Make maps this much smaller than the input, if the model's own are no larger than that.
+            stride: Give maps at 1 / stride of the input's size, where the model's own maps have no more detail.
         """
         groups = self._augmented(call) if call.augmentations else self._decoded(call.forward, stride)
         return map(self.calibration.before, groups) if self.calibration else groups
@@ -121,26 +131,31 @@ class Pipeline(PredictorState):
         return summary
 
     def with_signals(self, call: Call, prediction: Prediction) -> tuple[Prediction, Evidence]:
-        """The signals add their scores, and the padding comes off."""
-        size, padded_size, map_size = call.images.shape[2:], call.padded_size, prediction.map_size
+        """Let each signal add its scores, and take the padding off. The evidence is for the risk to read."""
+        size, map_size = call.images.shape[2:], prediction.map_size
         is_dense = call.forward.task.is_dense(prediction.shape, call.forward.images.shape)
-        is_enlarged = is_dense and math.prod(map_size) > padded_size.numel()
-        stride = max(round(n / m) for n, m in zip(padded_size, map_size, strict=True)) if is_dense else 1
-        kept = unpadded_size(map_size, padded_size, size) if is_dense else size
-        for capture in call.captures:
-            _line_up(capture, call.forward, map_size if is_enlarged else padded_size)
-        own = call.captures[0]
-        evidence = Evidence(self.signals, own.features, own.input_size, kept if is_enlarged else size, max(stride, 1))
+        evidence = _evidence(self.signals, call, map_size if is_dense else call.padded_size)
         for signal in self.signals:
             prediction = signal.added_to(prediction, evidence)
-        if is_dense and size != padded_size:
-            prediction = prediction.map(lambda maps: cropped(maps, kept).contiguous())
-        prediction = prediction.with_added(is_enlarged=is_enlarged) if map_size else prediction.resized(size)
+        if is_dense:
+            kept, is_enlarged = (
+                unpadded_size(map_size, call.padded_size, size),
+                math.prod(map_size) > call.padded_size.numel(),
+            )
+            prediction = (
+                prediction.map(lambda maps: cropped(maps, kept).contiguous())
+                if size != call.padded_size
+                else prediction
+            )
+            prediction = prediction.with_added(is_enlarged=is_enlarged)
+        elif not map_size:
+            prediction = prediction.resized(size)  # this turns boxes from shares of the image into pixels
         _check_finite(prediction, call.images)
         self.task.check(prediction, self.class_names)
         return prediction, evidence
 
     def calibrated(self, prediction: Prediction, evidence: Evidence) -> Prediction:
+        """With the risk and the conformal limits, once ``calibrate`` has learned them."""
         return self.calibration.after(prediction, evidence) if self.calibration else self.task.uncalibrated(prediction)
 
     def _decoded(self, forward: Forward, stride: int = 1) -> Iterator[Maps]:
@@ -151,21 +166,25 @@ class Pipeline(PredictorState):
 
         try:
             yield from map(decoded, self.engine.draws(forward))
-        except NoNoise:  # the first draw took a branch around the sites that earlier inputs had met
+        except NoNoise:  # the model's code skipped, for this input, the layers where earlier inputs met the noise
             yield from map(decoded, self.engine.draws(self.placed_afresh(forward)))
 
     def _augmented(self, call: Call) -> Iterator[Maps]:
-        task, frame = call.forward.task, call.forward.images
-        plan = self.plan_for(frame)
-        allowed = (task.allowed(each, plan.channels if plan.gives_maps else None) for each in call.augmentations)
-        for number, augmentation in enumerate(dict.fromkeys(allowed)):
-            view = canvas = augmentation(frame)
-            if view.shape != frame.shape and not self.takes(view):  # so the view is shrunk, and padded to the one size
-                view = replace(augmentation, scale=min(augmentation.scale, 1 / augmentation.scale))(frame)
-                canvas = padded(view, frame.shape[2:])
-            forward = replace(self.forward_for(canvas, samples=1), captures=() if number else call.forward.captures)
+        """One draw for each augmentation that the task can undo, mapped back to the input."""
+        task, images, plan = call.forward.task, call.forward.images, self.plan_for(call.forward.images)
+        allowed = [task.allowed(each, plan.channels if plan.gives_maps else None) for each in call.augmentations]
+        captures = call.forward.captures
+        for augmentation in dict.fromkeys(allowed):  # without repeats
+            augmented = given = augmentation(images)
+            if augmented.shape != images.shape and not self.takes(augmented):
+                # A model of one fixed size gets a smaller image, padded to that size.
+                augmented = replace(augmentation, scale=min(augmentation.scale, 1 / augmentation.scale))(images)
+                given = padded(augmented, images.shape[2:])
+            forward, captures = replace(self.forward_for(given, samples=1), captures=captures), ()
             for maps in self._decoded(forward):
-                yield task.undone(maps, augmentation.flip, view.shape[2:], forward.images.shape[2:], frame.shape[2:])
+                yield task.undone(
+                    maps, augmentation.flip, augmented.shape[2:], forward.images.shape[2:], call.padded_size
+                )
 
 
 def check_input(images: Tensor) -> None:
@@ -186,14 +205,21 @@ def _check_finite(prediction: Prediction, images: Tensor) -> None:
 
 
 def _summary_size(maps: Maps, input_size: torch.Size, stride: int) -> Sequence[int]:
+    """The size at which draws are summed. The 10% allow for a model whose strides round its map up."""
     size = result_size(maps.shape[3:], input_size)
-    is_small = len(size) == 2 and stride**2 * maps.values.shape[3:].numel() <= 1.1 * input_size.numel()
-    return [math.ceil(side / stride) for side in size] if is_small and size == input_size else size
+    is_coarse = len(size) == 2 and stride**2 * maps.values.shape[3:].numel() <= 1.1 * input_size.numel()
+    return [math.ceil(side / stride) for side in size] if is_coarse and size == input_size else size
 
 
-def _line_up(capture: FeatureCapture, forward: Forward, covered: Sequence[int]) -> None:
-    """Features of an input that was mirrored at its edges are cut back to it."""
-    if margins := forward.margins:
-        size = forward.images.shape[2:]
-        capture.features = {hook: margins.features_over(each, size) for hook, each in capture.features.items()}
-    capture.input_size = tuple(covered)
+def _evidence(signals: Sequence[Signal], call: Call, map_size: Sequence[int]) -> Evidence:
+    """It also lines the call's captured features up with a prediction whose maps have ``map_size``."""
+    covered = result_size(map_size, call.padded_size)
+    for capture in call.captures:
+        capture.input_size = covered
+        if margins := call.forward.margins:  # the model saw a rim of reflected pixels too
+            capture.features = {
+                hook: margins.features_over(x, call.padded_size) for hook, x in capture.features.items()
+            }
+    size = unpadded_size(covered, call.padded_size, call.images.shape[2:])
+    stride = max((round(pixels / cells) for pixels, cells in zip(covered, map_size, strict=True)), default=1)
+    return Evidence(signals, call.captures[0].features, covered, size, stride)

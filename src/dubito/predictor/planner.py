@@ -106,7 +106,8 @@ class Planner:
         """With the least padding that works. If none does, the first error is raised."""
         rounded, errors = None, []
         for number, size in enumerate(_paddings(plain.images)):
-            if number and (known := self._plans.get((plain.images.shape[1], *size))) and known.padded_size == size:
+            known = self._plans.get((plain.images.shape[1], *size))
+            if number and known and known.gives_maps and known.padded_size == size:
                 return known
             try:
                 plan, map_size = on_one_image(_inspected, replace(plain, images=padded(plain.images, size)))

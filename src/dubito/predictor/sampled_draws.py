@@ -44,7 +44,7 @@ def sampled_draws(
 def _sampled(
     predictor: Pipeline, batch: Batch, seed: int, seen: Callable[[Prediction, Tensor], None]
 ) -> tuple[Maps, Tensor]:
-    call, groups, grid = predictor.plan(batch.images), list[Maps](), tuple[slice, ...]()
+    call, groups, grid = predictor.start(batch.images), list[Maps](), tuple[slice, ...]()
 
     def sample(maps: Maps) -> Maps:
         nonlocal grid

@@ -162,7 +162,7 @@ class Stream:
         predictor, self._draws_taken = self._predictor, 0
         predictor.check_model()
         with naming_lack_of_memory(images.shape):
-            call = predictor.plan(images, replace(self._request, samples=None))
+            call = predictor.start(images, replace(self._request, samples=None))
             summary, self._padded_size = predictor.summarise(call, predictor.draw(call)), call.padded_size
             prediction = predictor.calibrated(*predictor.with_signals(call, summary.result()))
         assert self._smoothing
@@ -178,7 +178,7 @@ class Stream:
         earlier, self._advanced = self._advanced, (advanced := threading.Event())
 
         def predict(predictor: Pipeline) -> Prediction:
-            call = _in_turn(predictor, predictor.plan(images, replace(self._request, samples=samples)), turn)
+            call = _in_turn(predictor, predictor.start(images, replace(self._request, samples=samples)), turn)
             summary = predictor.summarise(call, predictor.draw(call, _STRIDE))
             earlier.wait()
             prediction = smoother.advance(summary, seconds, motion).result()

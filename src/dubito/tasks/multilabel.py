@@ -5,7 +5,7 @@ Each label is a choice between two classes, no and yes. Statistics, calibration 
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -41,6 +41,7 @@ from dubito.tasks.views.classes import ClassView
 
 _BINS, _WIDEST_LOGIT = 512, 16.0  # of the histograms behind average precision
 _LABELS_NAMED = 3
+_SUREST = 1e4  # an infinite logit would make its entropy NaN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,29 +109,33 @@ def _two_classes(logits: Maps) -> Maps:
 
 
 class _Summary(ClassSummary):
+    """Its sums are those of the class yes, and it has an entropy for each label."""
+
     def __init__(self, like: Maps, variance: bool) -> None:
-        self._rows = like.shape[1], like.channels
-        super().__init__((math.prod(self._rows), 2, *like.shape[3:]), like.like(), variance)
+        super().__init__((like.shape[1], like.channels, *like.shape[3:]), like.like(), variance)
+        self.entropy = torch.zeros_like(self.probs)
 
-    def add(self, draws: Maps) -> None:
-        super().add(_two_classes(draws))
+    def _add_draws(self, draws: Maps) -> None:
+        if draws.basis is not None:
+            rows = ClassSummary(
+                (self.probs.shape[:2].numel(), 2, *draws.shape[3:]), draws.like(), self.squares is not None
+            )
+            rows.add(_two_classes(draws))
+            for ours, theirs in self._paired(rows):
+                ours += theirs[:, -1].view_as(ours)
+            return
+        if self.squares is None and draws.add_sigmoids(self.probs, self.entropy):
+            return
+        for region, logits in replace(draws, values=draws.values.to(draws.dtype).clamp(-_SUREST, _SUREST)).tiles():
+            sizes = logits.abs()
+            lesser = sizes.neg().sigmoid()  # the probability of the less likely answer
+            self._add_sums(region, logits.sigmoid(), lesser * sizes - (1 - lesser).log())
 
-    def warp(self, move: Callable[[Tensor], Tensor]) -> None:
-        def moved(maps: Tensor) -> Tensor:
-            planes = move(maps.reshape(self._rows[0], -1, *maps.shape[2:]))
-            return planes.reshape(*maps.shape[:2], *planes.shape[2:])
-
-        super().warp(moved)
+    def _entropy_of(self, probs: Tensor) -> Tensor:
+        return sum(-each * each.clamp(min=1e-30).log() for each in (probs, 1 - probs))  # type: ignore[return-value]
 
     def result(self) -> MultiLabelPrediction:  # type: ignore[override]
-        rows = super().result().map(lambda values: values.unflatten(0, self._rows))
-        probs, variance = (
-            each if each is None else each[:, :, 1].contiguous() for each in (rows.probs, rows.class_variance)
-        )
-        assert probs is not None
-        return MultiLabelPrediction(
-            probs=probs, class_variance=variance, aleatoric=rows.aleatoric, epistemic=rows.epistemic
-        )
+        return MultiLabelPrediction(**self._fields())
 
 
 @record("multilabel_calibration")
