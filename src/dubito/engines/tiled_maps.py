@@ -55,7 +55,10 @@ class TiledMaps(Maps):
             scratch = memory.as_strided(logits.shape, logits.stride())
             probs[region].add_(_sum(torch.sigmoid(logits, out=scratch), 0)[0])
             lesser = torch.sigmoid(logits.abs_().neg_(), out=scratch)
-            entropy[region].sub_(_sum(logits.mul_(lesser).add_(lesser.neg_().add_(1).log_()), 0)[0])
+            entropy[region].sub_(_sum(logits.mul_(lesser), 0)[0])
+            # The greater probability is at least a half, so one logarithm can serve the product of many draws.
+            for greater in lesser.neg_().add_(1).split(100):
+                entropy[region].sub_(greater.prod(0).log_())
         return True
 
     def _copied_values(self) -> Tensor:
