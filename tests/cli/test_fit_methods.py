@@ -43,6 +43,11 @@ def test_swag_is_fitted_with_its_options_and_saved(run, data):
     assert np.load("results/0.npz")["epistemic"].max() > 0
 
 
+def test_an_option_may_be_a_list_of_numbers(run, data):
+    run("fit --model a --method tta --option scales=0.5,1.5 --data data --out fitted")
+    assert dubito.load("fitted").posterior.scales == (0.5, 1.5)
+
+
 def test_mistakes_are_named(run, data):
     assert "dubito fit" in run("predict data/val/images --model a --method laplace --out results", status=1)
     assert "learns from labels" in run("fit --model a --method bbb --images data/val/images --out x", status=1)

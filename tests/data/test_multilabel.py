@@ -30,6 +30,9 @@ def table(root, text, split=None, files=IMAGES):
         "Image Index,Finding Labels,Follow-up #\na.jpg,cat,0\nb.jpg,dog|cat,1\nc.jpg,,0\n",
         "file,animals\na.jpg,['cat']\nb.jpg,\"['cat', 'dog']\"\nc.jpg,[]\n",
         "file,label\na.jpg,cat\nb.jpg,dog\nb.jpg,cat\nc.jpg,\n",
+        "file,labels\na,['cat']\nb,['cat' 'dog']\nc,[]\n",
+        "file,labels\na,\"('cat',)\"\nb,\"('cat', 'dog')\"\nc,()\n",
+        "file,cat,fold,dog,is_valid\na,1,0,0,True\nb,1,1,1,False\nc,0,1,0,False\n",
     ],
 )
 def test_every_form_of_a_table_gives_the_same_labels(text, tmp_path):
@@ -38,12 +41,24 @@ def test_every_form_of_a_table_gives_the_same_labels(text, tmp_path):
     assert [record.source[-5] for record in split.records] == list("abc")
 
 
+@pytest.mark.parametrize("form", ['"[{}, {}]"', "[{}. {}.]", "{} {}"])
+def test_a_list_of_zeros_and_ones_has_a_place_for_each_class(form, tmp_path):
+    rows = "".join(f"\n{name},{form.format(*marks)}" for name, marks in zip("abc", MARKS, strict=True))
+    assert targets(table(tmp_path, f"file,labels{rows}")) == MARKS
+
+
+def test_columns_take_the_order_of_the_training_table(tmp_path):
+    build(tmp_path, IMAGES | {"train.csv": b"file,dog,cat\na,1,0", "val.csv": b"file,Cat,dog\nb,1,0"})
+    assert targets(checked_for(open_split(tmp_path, "val"), 2, None)) == [[0, 1]]
+
+
 def test_beside_zeros_an_empty_cell_is_unlabelled(tmp_path):
     assert targets(table(tmp_path, "file,cat,dog\na,1,\nb,0,-1\nc,NA,1")) == [[1, -1], [0, -1], [-1, 1]]
 
 
 def test_names_keep_their_spaces_and_numbers_their_order(tmp_path):
     assert table(tmp_path, "file,labels\na,stop sign\nb,car; stop sign").class_names == ("car", "stop sign")
+    assert table(tmp_path, "file,label\na,stop sign\nb,car\nb,red car").class_names == ("car", "red car", "stop sign")
     split = table(tmp_path, "Id,Target\na,10 2\nb,0\nc,2")
     assert targets(checked_for(split, 11, None))[0] == [0, -1, 1, *[-1] * 7, 1]
 
@@ -69,6 +84,8 @@ def test_splits_come_from_folders_file_names_or_a_column(tmp_path):
         ("file,cat,dog\na,1,0\n\nd,0,1", "line 4, names 'd', which is not in"),
         ("file,cat,dog\na,1,0\na.jpg,0,1", "line 3, gives a.jpg other labels"),
         ("file,labels\na,\nb,", "gives no image a label"),
+        ("file,label,present\na,cat,1\na,dog,0", "under 'present', which may say whether it applies"),
+        ("file,label\na,stop sign\nb,car", "'stop' and 'sign' only occur side by side"),
         ("file,cat,cat\na,1,0", "two columns called 'cat'"),
         ("file,labels\na,cat,dog", "line 2, has more cells"),
     ],

@@ -91,6 +91,14 @@ def test_a_saved_folder_stays_multilabel_when_its_task_is_named_again(tmp_path):
         assert dubito.load(tmp_path, too_sure(True), multilabel=False)(images).labels.shape == (2, 8, 8)
 
 
+@both
+def test_channels_in_another_order_are_refused_with_the_cure(dense):
+    images, targets = data(dense, 0)
+    with pytest.raises(dubito.DubitoError, match=r"give targets\[:, \[1, 2, 0\]\]"):
+        dubito.evaluate(wrapped(dense), [(3 * images, targets[:, [2, 0, 1]])])
+    assert targets[:, [2, 0, 1]][:, [1, 2, 0]].equal(targets)
+
+
 def test_targets_that_could_be_misread_are_refused():
     images, targets = data(True, 0)
     for wrong, words in ((targets * 255, "hold 255"), (targets[:, 0], "have shape"), (targets / 2, "hold 0.5")):

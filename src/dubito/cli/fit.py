@@ -127,8 +127,9 @@ def _option(text: str) -> tuple[str, Any]:
     name, has_value, value = text.partition("=")
     if not has_value:
         raise DubitoError(f"{text!r} has no value; give NAME=VALUE, such as members=8.")
-    with suppress(ValueError):
-        return name, json.loads(value.lower())
+    for form in (value, f"[{value}]"):
+        with suppress(ValueError):
+            return name, json.loads(form.lower())
     return name, value.split(",") if "," in value or name == "methods" else value
 
 

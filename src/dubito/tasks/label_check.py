@@ -7,8 +7,10 @@ from torch import Tensor
 
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
+from dubito.core.labels import IGNORE
 from dubito.core.objects import ObjectPrediction
 from dubito.core.prediction import ClassPrediction, Prediction
+from dubito.tasks.multilabel import MultiLabelPrediction
 from dubito.tasks.renumbering import described, likely_renumbering, remedy
 from dubito.tasks.votes import Vote, class_votes, object_votes
 
@@ -26,7 +28,7 @@ class LabelCheck:
     """
 
     def __init__(self, temperature: float = 1.0) -> None:
-        self._temperature = temperature
+        self._temperature, self._has_channels = temperature, False
         self._marks: dict[Hashable, int] = {}
         self._votes: dict[tuple[int, int], list[float]] = {}
         self._about: tuple[int, str, Sequence[str] | None] | None = None
@@ -37,6 +39,8 @@ class LabelCheck:
             self._about = prediction.shape[1], "objects", batch.label_names
             for index, truth in enumerate(batch.objects[: prediction.batch_size]):
                 self._add(object_votes(prediction[index].resized(truth.size), truth))
+        if isinstance(prediction, MultiLabelPrediction) and batch.targets is not None and not batch.defines_classes:
+            self._see_single_labels(batch, batch.targets, prediction)
         if not isinstance(prediction, ClassPrediction) or batch.targets is None:
             return
         targets = batch.targets.squeeze(1) if batch.targets.ndim == len(prediction.shape) else batch.targets
@@ -50,7 +54,7 @@ class LabelCheck:
 
     def merge(self, other: "LabelCheck") -> None:
         self._marks |= {key: marks | self._marks.get(key, 0) for key, marks in other._marks.items()}
-        self._about = self._about or other._about
+        self._about, self._has_channels = self._about or other._about, self._has_channels or other._has_channels
         self._add(other._votes.items())
 
     def finish(self) -> None:
@@ -60,12 +64,20 @@ class LabelCheck:
             raise DubitoError(
                 f"The labels seem to be numbered otherwise than the model's classes: of the {kind} concerned, "
                 f"{now:.0%} are right, but {cured:.0%} if {described(mapping, names)}; "
-                f"{remedy(mapping, classes, names, kind)}."
+                f"{remedy(mapping, classes, names, kind, self._has_channels)}."
             )
 
     def _add(self, votes: Iterable[Vote]) -> None:
         for pair, values in votes:
             self._votes[pair] = [sum(each) for each in zip(values, self._votes.get(pair, (0, 0, 0)), strict=True)]
+
+    def _see_single_labels(self, batch: Batch, targets: Tensor, prediction: MultiLabelPrediction) -> None:
+        """An image or pixel that has exactly one label can be judged like one of exclusive classes."""
+        classes, is_true = prediction.shape[1], targets == 1
+        if targets.ndim == prediction.probs.ndim and targets.shape[:2] == prediction.shape[:2] and classes > 1:
+            self._about = classes, "pixels" if prediction.map_size else "images", batch.label_names
+            self._has_channels, ids = True, is_true.byte().argmax(1).where(is_true.sum(1) == 1, IGNORE)
+            self._add(class_votes(prediction.probs, ids, self._temperature) if any(prediction.probs.stride()) else ())
 
     def _see_masks(self, masks: Tensor, clips: Sequence[Hashable]) -> None:
         held = [(masks == label).flatten(1).any(1) * mark for label, mark in ((0, _ZERO), (1, _ONE), (255, _WHITE))]

@@ -141,9 +141,12 @@ def described(mapping: Renumbering, names: Sequence[str] | None) -> str:
     return f"the labels are the model's classes {', '.join(pairs[:_MOST_PAIRS])}{', ...' * (len(pairs) > _MOST_PAIRS)}"
 
 
-def remedy(mapping: Renumbering, classes: int, names: Sequence[str] | None, kind: str) -> str:
+def remedy(mapping: Renumbering, classes: int, names: Sequence[str] | None, kind: str, has_channels: bool) -> str:
     """How to give the mapping, for labels from files that have these ``names`` or else for tensors."""
     step, order = shift_of(mapping), _completed(mapping, classes)
+    if has_channels:
+        channels = sorted(range(classes), key=order.__getitem__)
+        return names_option([names[each] for each in channels]) if names else f"give targets[:, {channels}]"
     if names is None:
         if step:
             return "add 1 to the targets" if step > 0 else "subtract 1 from the targets"

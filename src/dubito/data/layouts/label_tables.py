@@ -3,16 +3,17 @@
 import csv
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from dubito.core.errors import DubitoError, first_line
 from dubito.core.labels import IGNORE
 from dubito.data.class_names import plain
 from dubito.data.files import suffix_of
+from dubito.data.layouts.label_cells import split_cells
 from dubito.data.layouts.listing import images_in, read_text
 from dubito.data.layouts.pairing import has_split_names
 from dubito.data.layouts.split import Layout, Options, Record, Split
@@ -24,10 +25,9 @@ _FILE_TITLES = (
 )
 _LABEL_TITLES = ("labels", "label", "tags", "tag", "classes", "class", "categories", "category", "findinglabels")
 _SPLIT_TITLES = ("split", "set", "subset")
-_NUMBERINGS = ("", "unnamed:0", "index", "id", "imageid")
+_BOOKKEEPING = ("", "unnamed:0", "index", "id", "imageid", "fold", "kfold", "isvalid", "isval", "istrain", "istest")
 _WORDS = dict.fromkeys(("true", "yes", "y", "x"), 1) | dict.fromkeys(("false", "no", "n"), 0)
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
-_SEPARATORS = re.compile(r"[|;,\n]")
 
 
 class Row(NamedTuple):
@@ -62,7 +62,7 @@ class Table:
         return [
             column
             for column, title in enumerate(self.titles)
-            if column not in taken and plain(title) not in _NUMBERINGS
+            if column not in taken and plain(title) not in _BOOKKEEPING
         ]
 
     @cached_property
@@ -110,8 +110,9 @@ def load(place: Place, options: Options) -> Split:
         raise DubitoError(
             f"{table.path} and {rivals[0].path} both hold labels. Give one of them in place of the folder."
         )
-    is_listed = table.names_column is not None
-    names, targets = _listed(table, options.root, place.name) if is_listed else _marked(table)
+    is_listed, splits = table.names_column is not None, find(options.root)
+    others = {name: each.tables[0] for name, each in splits.items() if each.tables[0].path != table.path}
+    names, targets = _listed(table, others.values()) if is_listed else _marked(table, others.get("train", table))
     if not names:
         raise DubitoError(f"{table.path} gives no image a label. Give a table of labelled images.")
     part, images = table.split_column, _Images(table, options.root, place.name)
@@ -154,9 +155,11 @@ def _mark(cell: str) -> int | None:
     return int(number) if number in (0, 1, -1) else None
 
 
-def _marked(table: Table) -> tuple[list[str], list[tuple[int, ...]]]:
+def _marked(table: Table, training: Table) -> tuple[list[str], list[tuple[int, ...]]]:
     """From a column for each class. An empty cell or -1 is unlabelled, unless the table has no other way to say no."""
-    columns = table.class_columns
+    columns, order = table.class_columns, [plain(title) for title in training.titles]
+    if all(plain(table.titles[column]) in order for column in columns):  # a model without names learned that order
+        columns = sorted(columns, key=lambda column: order.index(plain(table.titles[column])))
     names = [table.titles[column] for column in columns]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise DubitoError(f"{table.path} has two columns called {repeated[0]!r}. Rename or remove one.")
@@ -173,23 +176,23 @@ def _marked(table: Table) -> tuple[list[str], list[tuple[int, ...]]]:
     return names, [tuple(1 if mark == 1 else 0 if mark == absent else IGNORE for mark in row) for row in marks]
 
 
-def _listed(table: Table, root: Path, split: str | None) -> tuple[list[str], list[tuple[int, ...]]]:
+def _listed(table: Table, others: Iterable[Table]) -> tuple[list[str], list[tuple[int, ...]]]:
     """From a column of label names. The classes are those of all splits, since one may lack a rare class."""
-    others = (each for name, place in find(root).items() if name != split for each in place.tables)
-    columns = {
-        each.path: each.cells(table.names_column or 0) for each in (*others, table) if each.titles == table.titles
-    }
-    # A space may be part of a name, so it parts them only where nothing else does.
-    is_parted = any(_SEPARATORS.search(cell) or cell.startswith("[") for cells in columns.values() for cell in cells)
-
-    def names_in(cell: str) -> set[str]:
-        parts = _SEPARATORS.split(cell.strip("[]")) if is_parted else cell.split()
-        return {name for part in parts if (name := part.strip().strip("'\"")).lower() not in _MISSING}
-
-    names = sorted({name for cells in columns.values() for cell in cells for name in names_in(cell)})
+    column, files = table.names_column or 0, table.cells(table.column_called(_FILE_TITLES) or 0)
+    cells = [cell for each in (table, *others) if each.titles == table.titles for cell in each.cells(column)]
+    lists = split_cells(cells, len(set(files)) < len(files) and table.split_column is None, table.path)
+    marks = [tuple(map(_mark, each)) for each in lists]
+    if len({len(each) for each in marks}) == 1 and len(marks[0]) > 1 and not any(None in each for each in marks):
+        return list(map(str, range(len(marks[0])))), cast(list[tuple[int, ...]], marks[: len(files)])
+    if (flags := [each for each in table.class_columns if each != column]) and max(map(len, lists)) == 1:
+        raise DubitoError(
+            f"{table.path} has one label in each row, and 0 or 1 under {table.titles[flags[0]]!r}, which may say "
+            "whether it applies. Remove that column, and first any rows whose label does not apply."
+        )
+    names = sorted({name for each in lists for name in each if name.lower() not in _MISSING})
     if names and all(name.isdecimal() for name in names):
         names.sort(key=int)
-    return names, [tuple(int(name in own) for name in names) for own in map(names_in, columns[table.path])]
+    return names, [tuple(int(name in own) for name in names) for own in lists[: len(files)]]
 
 
 class _Images:
