@@ -1,5 +1,5 @@
 site_name: dubito
-site_description: Where a vision model is wrong and what it has never seen, at about the cost of one forward pass.
+site_description: Where a vision model is probably wrong, and what it has never seen.
 site_dir: build/manual
 use_directory_urls: false
 strict: true
