@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 import dubito
 from dubito import signals
-from dubito.core.evidence import Cells
+from dubito.calibration.risk import RiskSamples
+from dubito.core.evidence import Cells, Evidence
 from dubito.core.protocols import Signal
 from dubito.core.records import record
 from dubito.signals.learning import Learner
@@ -78,10 +79,27 @@ def test_each_signal_gives_finite_inputs_on_the_cells_of_its_own_image(size, qui
     def inputs(signal, images):
         call = predictor.start(images)
         prediction, evidence = predictor.with_signals(call, predictor.summarise(call, predictor.draw(call)).result())
-        return signal.risk_inputs(Cells(prediction, 1), evidence)
+        return signal.risk_inputs(Cells(prediction, evidence), evidence)
 
     for signal in predictor.signals:
         together, alone = inputs(signal, images), inputs(signal, images[3:4])
         assert together and all(each.isfinite().all() for each in together.values())
         assert {each.shape[2:] for each in together.values()} <= {(1, 1), (-(-size[0] // 4), -(-size[1] // 4))}
         assert_close({name: each[3:4] for name, each in together.items()}, alone, atol=1e-2, rtol=1e-2)
+
+
+def test_the_risk_does_not_follow_the_level_of_the_epistemic_uncertainty():
+    """That level changes with the number of draws, though here it happens to tell the images with errors."""
+
+    def prediction(level):
+        probs, epistemic = (
+            torch.tensor([0.8, 0.2]).view(1, 2, 1, 1).expand(4, 2, 32, 32),
+            torch.full((4, 32, 32), level),
+        )
+        return dubito.ClassPrediction(probs=probs, aleatoric=0.5 - epistemic, epistemic=epistemic)
+
+    samples = RiskSamples()
+    for level, error_rate in ((0.01, 0.4), (0.03, 0.0)):
+        samples.add(prediction(level), Evidence(), torch.rand(4, 32, 32) < error_rate, torch.ones(4, 32, 32).bool())
+    risk = samples.fit()
+    assert [risk(prediction(level), Evidence()).mean() for level in (0.01, 0.03)] == pytest.approx([0.2, 0.2], abs=0.08)

@@ -11,6 +11,7 @@ import dubito
 from dubito import DubitoError
 from dubito.data.render import render_drive
 from dubito.data.video import VideoWriter
+from dubito.signals.neighbourhood import Neighbourhood
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,21 @@ def test_a_still_scene_converges_on_all_the_draws(predictor, frames):
     assert (last.probs - expected.probs).abs().mean() < (one_draw.probs - expected.probs).abs().mean() / 8
     assert last.epistemic.mean() == pytest.approx(expected.epistemic.mean().item(), rel=0.15)
     assert_close(last.total, torch.special.entr(last.probs).sum(1), atol=0.05, rtol=0)
+
+
+def test_disagreement_between_frames_does_not_reach_the_risk(frames, quick_fits):
+    """The plain model has no epistemic uncertainty on stills, so the risk has never seen any."""
+    predictor, seen = dubito.wrap(nets.segmenter(), "segmentation", "none"), []
+    images = torch.cat([predictor.prepare(frame) for frame in frames[:2]])
+    predictor.calibrate([(images, predictor(images).labels)])
+
+    class Spy(Neighbourhood):
+        def risk_inputs(self, cells, evidence):
+            seen.append(cells.entropies[:, 1].max())
+            return super().risk_inputs(cells, evidence)
+
+    *_, last = predictor.variant(signals=[Spy()]).stream(frames[:4])
+    assert last.epistemic.max() > 0 and seen == [0] * 4
 
 
 def test_cheap_draws_do_not_ripple_and_costly_ones_take_turns(predictor, frames):

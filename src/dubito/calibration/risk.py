@@ -5,7 +5,7 @@ pixels, which keeps edges sharp.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ from dubito.core.seeds import generator
 
 SCHEDULE = Schedule(hidden=16, steps=500, batch_size=4096, learning_rate=0.02)
 _PIXELS_AN_IMAGE, _PIXELS_KEPT = 4096, 300_000
+# The level of the epistemic uncertainty moves this much with the seed, the number of draws and smoothing over time.
+# Learning on each image at all these levels keeps the risk from following it.
+_EPISTEMIC_FACTORS = (1 / 3, 1, 3)
 _FULLY_UNFAMILIAR = 0.25  # past the novelty threshold
 _DECAY = 2.5e-3  # chosen on a drive that neither the model nor the risk had seen
 
@@ -53,11 +56,17 @@ class RiskSamples:
         self._rng = generator(0)
         self._reservoir = Reservoir(_PIXELS_KEPT, self._rng)
         self._names: list[str] = []
+        self._targets = 0
 
     def add(self, prediction: ClassPrediction, evidence: Evidence, wrong: Tensor, labelled: Tensor) -> None:
-        named = _inputs(prediction, evidence)
-        self._names = self._names or list(named)
-        inputs, (images, pixels) = _joined(named, self._names), pick_pixels(labelled, _PIXELS_AN_IMAGE, self._rng)
+        for factor in _EPISTEMIC_FACTORS:
+            named = _inputs(prediction, replace(evidence, epistemic=factor * prediction.epistemic))
+            self._names = self._names or list(named)
+            self._add(_joined(named, self._names), prediction, wrong, labelled)
+        self._targets += min(int(labelled.sum()), len(labelled) * _PIXELS_AN_IMAGE)
+
+    def _add(self, inputs: Tensor, prediction: ClassPrediction, wrong: Tensor, labelled: Tensor) -> None:
+        images, pixels = pick_pixels(labelled, _PIXELS_AN_IMAGE // len(_EPISTEMIC_FACTORS), self._rng)
         cells = torch.arange(inputs.shape[2:].numel(), device=wrong.device).view(1, 1, *inputs.shape[2:])
         if inputs.ndim > 2:
             cells = nearest(cells, wrong.shape[1:])
@@ -66,10 +75,11 @@ class RiskSamples:
 
     def fit(self) -> RiskModel:
         inputs, doubt, wrong = self._reservoir.columns()
+        count = min(self._targets, len(wrong))
 
         def loss(network: SmallNetwork, batch: Tensor, picks: np.ndarray) -> Tensor:
             # The prior holds it at the softmax's own estimate unless there are enough errors to learn from.
-            prior = (_DECAY + 5 / len(wrong)) * network.squared_weights() + network.bias.square().sum() / len(wrong)
+            prior = (_DECAY + 5 / count) * network.squared_weights() + network.bias.square().sum() / count
             return F.binary_cross_entropy_with_logits(_log_odds(network(batch), doubt[picks]), wrong[picks]) + prior
 
         return RiskModel(fit_network(inputs, 2, loss, SCHEDULE, self._rng), self._names)
@@ -81,7 +91,7 @@ def _log_odds(line: Tensor, doubt: Tensor) -> Tensor:
 
 def _inputs(prediction: ClassPrediction, evidence: Evidence) -> dict[str, Tensor]:
     """Each is (B, D, *) over the cells, or one value for all the cells of an image."""
-    cells = Cells(prediction, evidence.stride)
+    cells = Cells(prediction, evidence)
     margin = cells.confidence - cells.probs.scatter(1, cells.labels, 0).amax(1, keepdim=True)
     classes = cells.probs.sqrt() if cells.probs.shape[1] <= MOST_CLASSES else cells.nothing
     softmax = torch.cat([error_log_odds(cells.confidence), margin, classes], 1)

@@ -28,6 +28,7 @@ class Evidence:
         features: (B, D, *) for each hook that the first draw went by. They cover ``padded_size``.
         size: Of the maps without padding, in pixels.
         stride: How many of those pixels lie along one side of a pixel of the prediction.
+        epistemic: For the risk to read in place of the prediction's own, which smoothing over time inflates.
     """
 
     signals: Sequence["Signal"] = ()
@@ -35,6 +36,7 @@ class Evidence:
     padded_size: Sequence[int] = ()
     size: Sequence[int] = ()
     stride: int = 1
+    epistemic: Tensor | None = None
 
     def risk_inputs(self, cells: "Cells") -> dict[str, Tensor]:
         return {name: each for signal in self.signals for name, each in signal.risk_inputs(cells, self).items()}
@@ -48,10 +50,13 @@ class Cells:
         confidence: The highest of ``probs``, which is that of ``labels``.
     """
 
-    def __init__(self, prediction: ClassPrediction, stride: int) -> None:
-        self.prediction, self._side = prediction, CELL // stride
+    def __init__(self, prediction: ClassPrediction, evidence: Evidence) -> None:
+        self.prediction, self._side = prediction, CELL // evidence.stride
+        epistemic = (
+            prediction.epistemic if evidence.epistemic is None else evidence.epistemic.reshape(prediction.total.shape)
+        )
         self.probs = self.pooled(prediction.probs)
-        self.entropies = self.pooled(torch.stack([prediction.total, prediction.epistemic], 1))
+        self.entropies = self.pooled(torch.stack([prediction.total, epistemic], 1))
         self.confidence, self.labels = self.probs.max(1, keepdim=True)
 
     def pooled(self, maps: Tensor) -> Tensor:

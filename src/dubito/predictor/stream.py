@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dubito.core.background import workers
 from dubito.core.errors import DubitoError
+from dubito.core.maps import cropped
 from dubito.core.memory import naming_lack_of_memory
 from dubito.core.opencv import cv2
 from dubito.core.prediction import Prediction
@@ -180,10 +181,15 @@ class Stream:
         def predict(predictor: Pipeline) -> Prediction:
             call = _in_turn(predictor, predictor.start(images, replace(self._request, samples=samples)), turn)
             summary = predictor.summarise(call, predictor.draw(call, _STRIDE))
+            # The risk was learned on stills, where only the draws of one frame disagree.
+            has_risk = predictor.calibration and predictor.calibration.gives_risk
+            own = summary.result().epistemic if has_risk and samples == turn.cycle else None
             earlier.wait()
             prediction = smoother.advance(summary, seconds, motion).result()
             advanced.set()
-            return predictor.calibrated(*predictor.with_signals(call, prediction))
+            prediction, evidence = predictor.with_signals(call, prediction)
+            epistemic = None if own is None else cropped(own, prediction.map_size)
+            return predictor.calibrated(prediction, replace(evidence, epistemic=epistemic))
 
         def run() -> Prediction:
             try:
