@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -46,6 +48,17 @@ def test_swag_is_fitted_with_its_options_and_saved(run, data):
 def test_an_option_may_be_a_list_of_numbers(run, data):
     run("fit --model a --method tta --option scales=0.5,1.5 --data data --out fitted")
     assert dubito.load("fitted").posterior.scales == (0.5, 1.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_model_is_fitted_without_novelty(run, data):
+    Path("traced.py").write_text(
+        "import torch, dubito\ndef build(): return torch.jit.trace(dubito.load('a').model, torch.zeros(1, 3, 32, 32))\n"
+    )
+    model = "--model traced.py:build --task segmentation"
+    run(f"fit {model} --method tta --data data --out fitted")
+    run(f"predict data/val/images {model} --weights fitted --out results")
+    assert {"risk", "novelty"} & set(np.load("results/0.npz")) == {"risk"}
 
 
 def test_mistakes_are_named(run, data):

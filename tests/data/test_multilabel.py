@@ -139,6 +139,22 @@ def test_the_slices_of_a_volume_keep_their_channels(tmp_path):
     assert targets(open_split(tmp_path, None).sliced()) == np.moveaxis([core, whole], 3, 0).tolist()
 
 
+@pytest.mark.parametrize("paint", [[0], [255], [0, 0, 0], [255, 255, 255]])
+def test_paint_on_a_transparent_layer_is_the_region(paint, tmp_path):
+    files = {
+        "images/a.jpg": PHOTO,
+        "masks/cup/a.png": [[0, 255, 0]],
+        "masks/disc/a.png": [[[*paint, a] for a in (255, 250, 0)]],
+    }
+    assert targets(open_split(build(tmp_path, files), None)) == [[[[0, 1, 0]], [[1, 1, 0]]]]
+
+
+def test_a_mask_that_is_no_image_does_not_count_as_absent(tmp_path):
+    files = {"images/a.jpg": PHOTO, "masks/cup/a.png": [[0, 255, 0]], "masks/disc/a.npy": b"array"}
+    with pytest.raises(DubitoError, match=r"a\.npy is no image"):
+        open_split(build(tmp_path, files), None)
+
+
 def test_coco_objects_are_regions_or_labels_of_the_image(tmp_path):
     pytest.importorskip("pycocotools")
 

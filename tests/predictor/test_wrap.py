@@ -277,3 +277,8 @@ def test_bad_input_gets_one_clear_line(attempt, message):
     with pytest.raises(DubitoError, match=message) as caught:
         attempt()
     assert "\n" not in str(caught.value)
+
+
+def test_one_number_normalises_every_channel():
+    predictor = dubito.wrap(nets.segmenter(), "segmentation", mean=0.5, std=0.25)
+    assert predictor.prepare(torch.zeros(4, 4, 3).byte().numpy()).equal(torch.full((1, 3, 4, 4), -2.0))

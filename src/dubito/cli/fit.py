@@ -53,6 +53,7 @@ def fit(
         raise DubitoError("There is nothing to learn from; give --data, or --images for novelty and distill.")
     if data is None and (split or val_split or held_out or coverage is not None):
         raise DubitoError("--split, --val-split, --held-out and --coverage are about labelled data; give --data.")
+
     from dubito.calibration.conformal import check_coverage
     from dubito.checkpoints.folder import MANIFEST
     from dubito.cli.fit_data import FitData, choose_data
@@ -80,6 +81,8 @@ def fit(
 
 
 def _learn(predictor: "Predictor", data: "FitData", coverage: float | None, false_alarm_rate: float, seed: int) -> None:
+    import torch
+
     from dubito.data.loader import SplitLoader
 
     train, val, prepare = data.train, data.val, predictor.prepare
@@ -91,6 +94,7 @@ def _learn(predictor: "Predictor", data: "FitData", coverage: float | None, fals
         predictor.fit(
             SplitLoader(_mixed(train), prepare, advance) if train else _Prepared(predictor, data.unlabelled, advance),
             SplitLoader(val, prepare, advance) if val and not data.doubt else None,
+            novelty=not isinstance(predictor.model, torch.jit.ScriptModule),  # its features cannot be read
             false_alarm_rate=false_alarm_rate,
             seed=seed,
             on_progress=lambda title, done, total: advance(done, total, title),

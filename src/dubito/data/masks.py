@@ -102,6 +102,7 @@ class MaskReader:
             layout = str(getattr(image, "tile", ""))
             step = 85 if "L;2" in layout else 17 if "L;4" in layout else 1
             orientation = load_orientation(image)
+            image = _with_shape_from_alpha(image) if image.mode in ("RGBA", "LA") else image
             if image.mode in ("RGBA", "CMYK") or (image.mode in ("1", "P", "PA") and self._goes_by_colour(image)):
                 image = image.convert("RGBA").convert("RGB")
             return turn_upright(np.asarray(image) // step if step > 1 else np.asarray(image), orientation)
@@ -213,3 +214,14 @@ def tally(pixels: np.ndarray) -> str:
 def _pack(rgb: np.ndarray) -> np.ndarray:
     red, green, blue = np.moveaxis(rgb, -1, 0).astype(np.int32)
     return red << 16 | green << 8 | blue
+
+
+def _with_shape_from_alpha(image: Image.Image) -> Image.Image:
+    """Paint on a transparent layer may be one colour throughout, so that only the transparency shows the shape."""
+    pixels = np.asarray(image)
+    colour, is_painted = pixels[0, 0, :-1], pixels[..., -1:] > pixels[..., -1].max() // 2
+    if is_painted.all() or (pixels[..., :-1] != colour).any():
+        return image
+    return Image.fromarray(
+        np.concatenate([is_painted * (colour if colour.any() else colour + 255), pixels[..., -1:]], 2)
+    )

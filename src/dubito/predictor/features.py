@@ -24,7 +24,7 @@ _SEEDS = 16
 def feature_hooks(predictor: Pipeline, images: Tensor) -> list[FeatureHook]:
     """The head's input, then the encoder's coarsest maps."""
     if isinstance(predictor.model, torch.jit.ScriptModule):
-        raise DubitoError("Features cannot be read inside a TorchScript model; pass the nn.Module it was made from.")
+        raise DubitoError("Features cannot be read inside a TorchScript model; give novelty=False, or its nn.Module.")
     images = next(iter(TiledBatches([images], predictor.tiles_for))).images
     head = None  # that of a detector reads proposals or queries, which are no map of the image
     if not predictor.task.finds_objects:

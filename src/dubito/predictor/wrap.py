@@ -31,8 +31,8 @@ def wrap(
     *,
     multilabel: bool | None = None,
     size: Sequence[int] | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
     pixel_range: Sequence[float] | None = None,
     tile: Sequence[int] | None = None,
     class_names: Sequence[str] | None = None,
@@ -97,6 +97,7 @@ def wrap(
     preprocess = hints.preprocess or _usual_preprocess(model)
     if size is not None or tile is not None:
         preprocess = dataclasses.replace(preprocess, size=size, keep_aspect=False, refusal=None)
+    mean, std = ([each] * len(preprocess.mean) if isinstance(each, (int, float)) else each for each in (mean, std))
     preprocess = dataclasses.replace(preprocess, **_given(mean=mean, std=std, pixel_range=pixel_range))
     return Predictor(
         model,

@@ -309,7 +309,7 @@ class MultiLabel(ClassTask):
     def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
         given = given.unsqueeze(1) if shape[1] == 1 and given.ndim < len(shape) else given
         values = given.float().nan_to_num(IGNORE)
-        # In masks that were saved as pictures, 255 is the label itself, so it counts as unknown only if told so.
+        # In masks that were saved as pictures, 255 is the label itself, so the default ignore_index does not apply.
         values = values if self.ignore_index == USUAL_VOID else values.masked_fill(values == self.ignore_index, IGNORE)
         if (strays := values[(values != 0) & (values != 1) & (values != IGNORE)]).numel() or given.ndim != len(shape):
             found = f"hold {float(strays[0]):g}" if given.ndim == len(shape) else f"have shape {tuple(given.shape)}"

@@ -43,6 +43,14 @@ def load(folders: Folders, options: Options) -> Split:
             f"{lonely[0]} has no mask of the same name in any folder of {folders.targets}. Add a black one if it shows "
             "none of the classes, or move the image away."
         )
+    for name, paired in zip(names, masks, strict=True):
+        unpaired = {image.stem for image in images if image not in paired}
+        if (
+            stray := next((each for each in own[name].glob("*.*") if each.stem in unpaired), None)
+            if name in own
+            else None
+        ):
+            raise DubitoError(f"{stray} is no image, so its class would count as absent. Save the masks as PNG.")
     readers = [binary_reader(list(each.values()), options) for each in masks]
     records = [
         Record(
