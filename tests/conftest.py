@@ -30,6 +30,12 @@ def real_data():
 
 
 @pytest.fixture
+def torchscript():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch makes no TorchScript")
+
+
+@pytest.fixture
 def quick_fits(monkeypatch):
     from dubito.calibration import opinion, risk
 

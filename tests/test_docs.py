@@ -69,14 +69,14 @@ def files(tmp_path, monkeypatch, drive, quick_fits):
 def test_every_example_runs(page, files):
     """The commands of the reference pages download or train for minutes, so they are only parsed, below."""
     names, runs_commands = {}, "how-to" in page or "index" in page
-    if "import onnxruntime" in PAGES[page]:
+    if re.search("import .*onnxruntime", PAGES[page]):
         pytest.importorskip("onnxruntime")
     if "best.pt" in PAGES[page]:
         torch.save(smp.FPN("resnet18", encoder_weights=None, classes=3).state_dict(), "best.pt")
     for language, file, block in BLOCK.findall(PAGES[page]):
         if file:
             Path(file).write_text(block)
-        elif language == "python":
+        elif language == "python" and ("torch.jit" not in block or hasattr(torch.jit, "script")):
             exec(block, names)
         for command in commands_in(block) if runs_commands else ():
             assert not app(command, standalone_mode=False)

@@ -51,6 +51,7 @@ def test_an_option_may_be_a_list_of_numbers(run, data):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.usefixtures("torchscript")
 def test_a_torchscript_model_is_fitted_without_novelty(run, data):
     Path("traced.py").write_text(
         "import torch, dubito\ndef build(): return torch.jit.trace(dubito.load('a').model, torch.zeros(1, 3, 32, 32))\n"

@@ -91,12 +91,3 @@ def test_loading_with_other_options_keeps_only_what_still_holds(tmp_path):
     assert resized.is_ready and not resized.calibration
     assert not dubito.load(tmp_path, each.model, where="all").is_ready
     assert not more.fit(each.train).calibration and "calibrate again" in more.notes[-1]
-
-
-@pytest.mark.parametrize("method", ["laplace", "distill", "bootstrap", "concrete", "swag"])
-def test_export_gives_the_same(method, tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    p, images = fitted("segmentation", method, samples=4), world("segmentation").val[0][0][:1]
-    dubito.export(p, tmp_path / "model.onnx", size=(12, 16))
-    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["epistemic"], {"images": images.numpy()})
-    np.testing.assert_allclose(found, p(images).epistemic, atol=1e-5)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from functools import cache
 
 import numpy as np
@@ -114,10 +115,14 @@ def test_bfloat16_is_close(predictor, kind):
     assert (centre(low) - centre(exact)).abs().mean() < 0.02
 
 
+def is_converted(kind, method):
+    """A conversion to ONNX takes seconds, so by default each method gets one for one kind of output."""
+    return os.environ.get("DUBITO_ALL_CASES") or METHODS.index(method) % len(KINDS) == list(KINDS).index(kind)
+
+
 def test_the_exported_graph_gives_the_same(predictor, kind, method, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    # A conversion takes seconds, so by default each method meets one kind of output, and each kind two methods.
-    if (METHODS.index(method) - list(KINDS).index(kind)) % len(KINDS) and not os.environ.get("DUBITO_ALL_CASES"):
+    if not is_converted(kind, method):
         pytest.skip("DUBITO_ALL_CASES is not set")
     images = world(kind).val[0][0][:2]
     predictor.calibrate(world(kind).val)
@@ -128,7 +133,9 @@ def test_the_exported_graph_gives_the_same(predictor, kind, method, tmp_path):
     assert_close(list(map(torch.from_numpy, found)), [getattr(out, name) for name in names], atol=1e-3, rtol=1e-2)
 
 
-def test_a_still_video_gives_the_result_of_its_image(predictor):
+def test_a_still_video_gives_the_result_of_its_image(predictor, kind, method, monkeypatch):
+    if not is_converted(kind, method):
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)
     frame = np.kron(np.random.default_rng(0).integers(70, 180, (3, 4, 3)), np.ones((4, 4, 1))).astype("uint8")
     single, (first, *_, last) = predictor.predict(frame), predictor.stream([frame] * 4)
     assert_same(first, single)

@@ -105,6 +105,7 @@ def test_values_that_a_mirror_or_zoom_would_change_are_never_shown_one():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.usefixtures("torchscript")
 def test_it_needs_nothing_but_calls_of_the_model():
     model = nets.classifier().eval()
     traced = dubito.wrap(torch.jit.trace(model, SMOOTH), "classification", "tta")

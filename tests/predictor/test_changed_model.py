@@ -145,6 +145,7 @@ def test_a_model_with_an_int8_part_is_saved(scheme, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("torchscript")
 def test_a_torchscript_model_is_saved_and_fingerprinted(tmp_path):
     model, other = (torch.jit.script(nn.Sequential(nn.Conv2d(3, 2, 1), last)) for last in (nn.ReLU(), nn.Tanh()))
     (predictor := calibrated(model, method="none")).save(tmp_path)

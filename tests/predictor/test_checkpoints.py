@@ -110,6 +110,7 @@ def test_nothing_that_a_checkpoint_names_is_imported_or_run(options, tmp_path, m
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("torchscript")
 def test_torchscript_and_a_cut_file_are_refused(tmp_path):
     torch.jit.script(RAW).save(tmp_path / "script.pt")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "script.pt").read_bytes()[:300])

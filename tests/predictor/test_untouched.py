@@ -166,7 +166,9 @@ def by_scripted_part(net):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("rewire", [each for name, each in list(globals().items()) if name.startswith("by_")])
-def test_the_shadow_follows_every_way_back_to_the_model(rewire):
+def test_the_shadow_follows_every_way_back_to_the_model(rewire, request):
+    if rewire is by_scripted_part:
+        request.getfixturevalue("torchscript")
     expected, model = dubito.wrap(nets.Custom(plain_forward), "segmentation")(nets.images()), nets.Custom(plain_forward)
     rewire(model)
     before = [list(vars(each)) for each in model.modules()], state_of(model)[1]
@@ -231,6 +233,7 @@ def test_a_predictor_that_has_been_used_can_be_pickled(quick_fits):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.usefixtures("torchscript")
 def test_a_scripted_model_in_training_mode_is_left_in_it():
     model, images = torch.jit.script(nn.Sequential(nn.Conv2d(3, 1, 1), nn.BatchNorm2d(1), nn.Sigmoid())), nets.images()
     out = dubito.wrap(model, "segmentation", "none")(images)

@@ -209,7 +209,8 @@ class VideoWriter:
         self._stream = self._container.add_stream(
             "libx264",
             rate=Fraction(fps).limit_denominator(1001),
-            options={"preset": "veryfast", "crf": "20", "bf": "0"},
+            # Without cpu-independent, x264's AVX-512 code gives other bytes from run to run.
+            options={"preset": "veryfast", "crf": "20", "bf": "0", "x264-params": "cpu-independent=1"},
         )
         assert isinstance(self._stream, av.VideoStream)
         codec = self._stream.codec_context
