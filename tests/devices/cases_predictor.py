@@ -67,8 +67,9 @@ def test_a_report(agrees, task):
     agrees(lambda device: dubito.evaluate(wrapped(task, "dropout", device), batches(task), report="r.html")["nll"])
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("method", ["dropout", "laplace", "laplace-draws", "ensemble", "bbb", "distill", "concrete"])
+@pytest.mark.parametrize(
+    "method", always(["dropout", "laplace", "laplace-draws", "ensemble", "bbb", "distill", "concrete"], "ensemble")
+)
 def test_export(agrees, method):
     pytest.importorskip("onnxruntime")
 
