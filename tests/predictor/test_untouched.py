@@ -185,7 +185,11 @@ def test_a_compiled_function_runs_as_plain_code(is_method):
         forward = compiled if is_method else lambda self, x: compiled(self, x)
 
     expected = dubito.wrap(nets.Custom(plain_forward), "segmentation")(nets.images())
-    assert_close(dubito.wrap(Compiled(None), "segmentation")(nets.images()).epistemic, expected.epistemic)
+    predictor = dubito.wrap(Compiled(None), "segmentation")
+    if is_method or torch.__version__ >= "2.10":
+        assert_close(predictor(nets.images()).epistemic, expected.epistemic)
+    else:  # there the compiler cannot be kept out of a free function, but no wrong result comes of it
+        pytest.raises(dubito.DubitoError, predictor, nets.images())
 
 
 RANDOM = [

@@ -87,12 +87,12 @@ class MultiLabelPrediction(Prediction):
 
     def as_classes(self) -> ClassPrediction:
         """A row for each image and label, with the classes no and yes."""
-        rows = self.map(lambda values: values.flatten(0, 1))
+        rows, whole = self.map(lambda values: values.flatten(0, 1)), self.image_novelty
         shared = {name: getattr(rows, name) for name in ("aleatoric", "epistemic", "risk", "novelty")}
         return ClassPrediction(
             probs=torch.stack([1 - rows.probs, rows.probs], 1),
             class_variance=None if rows.class_variance is None else torch.stack([rows.class_variance] * 2, 1),
-            image_novelty=None if self.image_novelty is None else self.image_novelty.repeat_interleave(self.shape[1]),
+            image_novelty=None if whole is None else whole[:, None].expand(self.shape[:2]).flatten(),
             **shared,
         )
 
