@@ -189,7 +189,8 @@ def test_a_compiled_function_runs_as_plain_code(is_method):
     if is_method or torch.__version__ >= "2.10":
         assert_close(predictor(nets.images()).epistemic, expected.epistemic)
     else:  # there the compiler cannot be kept out of a free function, but no wrong result comes of it
-        pytest.raises(dubito.DubitoError, predictor, nets.images())
+        with pytest.raises(dubito.DubitoError):
+            predictor(nets.images())
 
 
 RANDOM = [
