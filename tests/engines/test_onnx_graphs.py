@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dubito.engines import onnx_graphs
+from dubito.engines import onnx_graphs, onnx_process
 from dubito.engines.frozen import Session
-from dubito.engines.onnx_graphs import Unconvertible, to_onnx
+from dubito.engines.onnx_graphs import to_onnx
+from dubito.engines.onnx_process import Unconvertible
 from dubito.engines.parts import Part
 from dubito.engines.tape import Slot, Step
 
@@ -25,7 +26,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def conversions(folder, monkeypatch):
     programs = []
-    monkeypatch.setattr(onnx_graphs, "_exported", lambda program: programs.append(program) or b"graph")
+    monkeypatch.setattr(onnx_graphs, "exported", lambda program: programs.append(program) or b"graph")
     return programs
 
 
@@ -77,5 +78,13 @@ def test_a_cache_that_cannot_be_written_is_done_without(conversions, folder):
 def test_the_exporter_gives_its_reason_and_is_started_again_after_it_has_ended(folder):
     with pytest.raises(Unconvertible, match="igamma"):
         to_onnx(part(torch.ones(3), aten.igamma.default))
-    onnx_graphs._EXPORTERS[os.getpid()].kill()
+    onnx_process._EXPORTERS[os.getpid()].kill()
     assert run(part(torch.ones(1), alpha=2), torch.ones(1)).item() == 3
+
+
+def test_the_exporter_starts_early_only_before_the_cache_is_first_used(folder, monkeypatch):
+    starts = []
+    monkeypatch.setattr(onnx_process, "_exporter", lambda: starts.append(True))
+    for _ in range(2):
+        onnx_process.start_if_never_used()
+    assert len(starts) == 1

@@ -1,5 +1,6 @@
 """``dubito predict``."""
 
+import mimetypes
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,7 @@ from dubito.cli.console import complain, progress_bar
 from dubito.cli.options import Inputs, Model, ModelOptions, Overwrite, Seed, Smooth, with_model_options
 from dubito.core.errors import DubitoError
 from dubito.core.files import check_writable
+from dubito.engines.onnx_process import start_if_never_used
 
 if TYPE_CHECKING:
     from dubito.checkpoints.journal import Entry
@@ -35,6 +37,8 @@ def run_predict(
     if missing := [path for path in inputs if not path.exists()]:
         raise DubitoError(f"{missing[0]} does not exist; check the path.")
     check_writable(out, "folder")
+    if any(path.is_dir() or (mimetypes.guess_type(path)[0] or "").startswith("video/") for path in inputs):
+        start_if_never_used()
     from dubito.core.processes import joined_processes
     from dubito.jobs.entries import find_entries
     from dubito.jobs.failures import Failures

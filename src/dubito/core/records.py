@@ -47,3 +47,9 @@ def rebuilt(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     if "tensor" in value:
         return tensors[value["tensor"]]
     return _KINDS[value["kind"]](**{name: rebuilt(part, tensors) for name, part in value.items() if name != "kind"})
+
+
+def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A record, or a list of them, with ``change`` applied to each of its tensors."""
+    values, tensors = flattened({"value": value})
+    return rebuilt(values["value"], {name: change(each) for name, each in tensors.items()})

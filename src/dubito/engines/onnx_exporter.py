@@ -1,4 +1,4 @@
-"""torch's ONNX exporter, as a program that ``onnx_graphs`` starts and sends its requests to.
+"""torch's ONNX exporter, as a program that ``onnx_process`` starts and sends its requests to.
 
 While the exporter works it patches ``nn.Module``, switches kernels off, warns and logs, all for the whole process.
 So it has a process to itself.

@@ -3,12 +3,8 @@
 A graph is made without its weights, so it is small and serves every model of the same design.
 """
 
-import atexit
 import hashlib
 import os
-import pickle
-import subprocess
-import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,16 +19,12 @@ from torch import Tensor
 from dubito.core.errors import DubitoError, first_line, needs
 from dubito.core.fallbacks import log_fallback
 from dubito.core.files import replacing
+from dubito.engines.onnx_process import cache_folder, exported
 from dubito.engines.parts import Part
 from dubito.engines.tape import Slot, map_leaves
 
 _CACHE_BYTES = 64 * 2**20
 _LOCK = threading.Lock()
-_EXPORTERS: dict[int, subprocess.Popen[bytes]] = {}  # by our process id, since a forked child must not share one
-
-
-class Unconvertible(DubitoError):
-    """The message is the exporter's reason."""
 
 
 @dataclass(frozen=True)
@@ -84,15 +76,9 @@ def _identity(slot: Slot) -> object:
     return slot if tensor is None else (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
 
 
-def _cache_folder() -> Path:
-    if own := os.environ.get("DUBITO_CACHE"):
-        return Path(own, "graphs")
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dubito", "graphs")  # noqa: PTH111
-
-
 def _cached(program: Program) -> bytes:
     """A file holds its graph's checksum and then the graph, so that a damaged one is made again."""
-    path = _cache_folder() / f"{_digest(_tools() + repr(program).encode()).hex()}.graph"
+    path = cache_folder() / f"{_digest(_tools() + repr(program).encode()).hex()}.graph"
     with _LOCK:
         with suppress(OSError):
             stored = path.read_bytes()
@@ -100,7 +86,7 @@ def _cached(program: Program) -> bytes:
                 with suppress(OSError):  # a cache may be read-only
                     path.touch()
                 return stored[32:]
-        graph = _exported(program)
+        graph = exported(program)
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with replacing(path) as partial:
@@ -131,37 +117,3 @@ def _drop_least_used(folder: Path) -> None:
         for path in sorted(folder.glob("*.graph"), key=os.path.getmtime, reverse=True):
             if (room := room - path.stat().st_size) < 0:
                 path.unlink()
-
-
-def _exported(program: Program) -> bytes:
-    for _ in range(2):  # the exporter from an earlier request may have ended since
-        exporter = _EXPORTERS[os.getpid()] = _EXPORTERS.get(os.getpid()) or _start_exporter()
-        assert exporter.stdin and exporter.stdout
-        try:
-            pickle.dump(program, exporter.stdin)
-            exporter.stdin.flush()
-            answer = pickle.load(exporter.stdout)
-        except BaseException as error:
-            _stop_exporter()  # also after an interrupt, or its answer would be taken for that of the next request
-            if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
-                continue
-            raise
-        if isinstance(answer, str):
-            raise Unconvertible(answer)
-        return answer
-    raise Unconvertible(f"python -m dubito.engines.onnx_exporter ended with status {exporter.returncode}")
-
-
-@atexit.register
-def _stop_exporter() -> None:
-    if exporter := _EXPORTERS.pop(os.getpid(), None):
-        with suppress(OSError), exporter:
-            exporter.kill()
-
-
-def _start_exporter() -> subprocess.Popen[bytes]:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-P", "-m", "dubito.engines.onnx_exporter"]
-    return subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
-    )

@@ -31,13 +31,12 @@ class TiledMaps(Maps):
         # Softmax ignores a shift, so the largest logit comes off before the maps are enlarged.
         values = self._copied_values()
         values.sub_(values.amax(2, keepdim=True)).mul_(_BITS_PER_NAT).clamp_(min=_FEWEST_BITS)
-        may_underflow, memory = bool(self.resizes and values.amin() < _SAFE_BITS), self.like()
-        for region, bits in TiledMaps(values, self.resizes).tiles():
+        may_underflow = bool(self.resizes and values.amin() < _SAFE_BITS)
+        for region, bits, scratch in self._tiles_with_scratch(values):
             if may_underflow:
                 bits.sub_(bits.amax(2, keepdim=True))
-            memory = memory if len(memory) >= bits.numel() else bits.new_empty(bits.numel())
             # Softmax and entropy share one exponential, in base 2, which is twice as fast as base e.
-            weights = torch.exp2(bits, out=memory.as_strided(bits.shape, bits.stride()))
+            weights = torch.exp2(bits, out=scratch)
             scale = _sum(weights, 2).reciprocal_()
             negative_entropy = scale.log().addcmul_(_sum(bits.mul_(weights), 2), scale, value=1 / _BITS_PER_NAT)
             entropy[region].sub_(_sum(negative_entropy, 0)[0])
@@ -47,12 +46,8 @@ class TiledMaps(Maps):
         return True
 
     def add_sigmoids(self, probs: Tensor, entropy: Tensor) -> bool:
-        memory = self.like()
-        for region, logits in TiledMaps(
-            self._copied_values().clamp_(_FEWEST_BITS, -_FEWEST_BITS), self.resizes
-        ).tiles():
-            memory = memory if len(memory) >= logits.numel() else logits.new_empty(logits.numel())
-            scratch = memory.as_strided(logits.shape, logits.stride())
+        values = self._copied_values().clamp_(_FEWEST_BITS, -_FEWEST_BITS)
+        for region, logits, scratch in self._tiles_with_scratch(values):
             probs[region].add_(_sum(torch.sigmoid(logits, out=scratch), 0)[0])
             lesser = torch.sigmoid(logits.abs_().neg_(), out=scratch)
             entropy[region].sub_(_sum(logits.mul_(lesser), 0)[0])
@@ -60,6 +55,13 @@ class TiledMaps(Maps):
             for greater in lesser.neg_().add_(1).split(100):
                 entropy[region].sub_(greater.prod(0).log_())
         return True
+
+    def _tiles_with_scratch(self, values: Tensor) -> Iterator[tuple[Region, Tensor, Tensor]]:
+        """Each tile of ``values``, and a tensor of its layout to write to. All of those share one buffer."""
+        memory = self.like()
+        for region, tile in TiledMaps(values, self.resizes).tiles():
+            memory = memory if len(memory) >= tile.numel() else tile.new_empty(tile.numel())
+            yield region, tile, memory.as_strided(tile.shape, tile.stride())
 
     def _copied_values(self) -> Tensor:
         """A copy to work on, laid out as ``tiles`` reads it."""

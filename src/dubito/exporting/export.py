@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from dubito.core.errors import DubitoError, needs
 from dubito.core.files import check_writable, replacing
-from dubito.core.records import flattened, rebuilt
-from dubito.engines.onnx_graphs import Unconvertible, to_onnx
+from dubito.engines.onnx_graphs import to_onnx
+from dubito.engines.onnx_process import Unconvertible
 from dubito.engines.plain import PlainEngine
 from dubito.engines.trace import Untraceable
 from dubito.exporting.intake import Intake, intake_of
@@ -94,10 +94,8 @@ def checked_graph(
     intake = intake_of(predictor, size, batch_size, pixel_type, example)
     # The graph comes from the fast path's tape, so only the plain loop is an independent check.
     predictor = predictor.variant(model=on_device(predictor.model, "cpu"), precision="float32", engine=PlainEngine())
-    learned, tensors = flattened({"posterior": predictor.posterior.learned})
-    if tensors:
-        on_cpu = rebuilt(learned["posterior"], {name: each.cpu() for name, each in tensors.items()})
-        predictor.posterior = replace(predictor.posterior, learned=on_cpu)  # type: ignore[type-var]
+    if predictor.posterior.learned is not None:
+        predictor.take_learned(predictor.posterior.learned)
     if predictor.tiles_for(torch.empty(intake.shape, device="meta")):
         raise DubitoError("An input of that size is cut into tiles, which is no single graph; give a tile's size.")
     # It is checked on another input than it was traced on, which shows any value that was baked in.

@@ -61,8 +61,7 @@ def _scaled(predictor: Pipeline, batches: Iterable[Batch]) -> Calibration:
 def _results(predictor: Pipeline, batches: Iterable[Batch]) -> Results:
     check = LabelCheck(getattr(predictor.calibration, "temperature", 1.0))
     for batch in batches:
-        call = predictor.start(batch.images)
-        prediction, evidence = predictor.with_signals(call, predictor.summarise(call, predictor.draw(call)).result())
+        prediction, evidence = predictor.with_evidence(batch.images)
         check.see(batch, prediction := predictor.calibrated(prediction, evidence))
         yield prediction, evidence, predictor.task.lined_up(batch, prediction)
     check.finish()

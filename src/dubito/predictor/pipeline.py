@@ -1,7 +1,7 @@
 """One call, from a batch to its prediction: tile, pad, draw, summarise, add the signals, and calibrate.
 
-``run`` and ``_run`` take these steps in order. The model itself is called in ``engine.draws``. How a new input shape is
-padded is settled in ``planner.py``, and where the noise enters in ``placement.py``.
+``run`` and ``with_evidence`` take these steps in order. The model itself is called in ``engine.draws``. How a new shape
+is padded is settled in ``planner.py``, and where the noise enters in ``placement.py``.
 """
 
 import math
@@ -89,12 +89,16 @@ class Pipeline(PredictorState):
             return self._run(images, request)
 
     def _run(self, images: Tensor, request: Request) -> Prediction:
+        return self.calibrated(*self.with_evidence(images, request))
+
+    def with_evidence(self, images: Tensor, request: Request = _DEFAULTS) -> tuple[Prediction, Evidence]:
+        """All the steps for one tile but the last, ``calibrated``."""
         call = self.start(images, request)
         groups = list(self.draw(call)) if request.draws else self.draw(call)
         prediction = self.summarise(call, groups).result()
         if request.draws:
             prediction = replace(prediction, draws=torch.cat([self.task.each_draw(maps) for maps in groups]))
-        return self.calibrated(*self.with_signals(call, prediction))
+        return self.with_signals(call, prediction)
 
     def start(self, images: Tensor, request: Request = _DEFAULTS) -> Call:
         """Pad the images and place the noise. Only the first call on a shape has to try the model for that."""

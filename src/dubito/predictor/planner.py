@@ -61,6 +61,7 @@ class Planner:
         self._layers: tuple[type, ...] = ()
         self._plans: dict[Size, Plan] = {}
         self._taken: dict[Size, bool] = {}
+        self._takes_any_size: bool | None = None
 
     def task(self, asked: Task) -> Task:
         """With what the model's last steps say about its output, once there has been a call."""
@@ -68,7 +69,7 @@ class Planner:
 
     def plan(self, plain: Forward) -> Plan:
         if (layers := tuple(map(type, all_modules(plain.model)))) != self._layers:
-            self._layers, self._plans, self._taken = layers, {}, {}
+            self._layers, self._plans, self._taken, self._takes_any_size = layers, {}, {}, None
         plans, shape = self._plans, tuple(plain.images.shape[1:])
         if shape not in plans:
             first = self._first_plan()
@@ -93,35 +94,40 @@ class Planner:
         images = plain.images
         if images.ndim != 4 or min(images.shape[2:]) < min(_AWKWARD_SIZE):
             return False
-        if () not in self._taken:
+        if self._takes_any_size is None:
             awkward = replace(plain, images=images.new_zeros(1, images.shape[1], *_AWKWARD_SIZE))
             try:
                 plan, map_size = _inspected(awkward)
-                self._taken[()] = not (plan.margins or _lost_edge(map_size, _AWKWARD_SIZE, any, 0.4))
+                self._takes_any_size = not (plan.margins or _lost_edge(map_size, _AWKWARD_SIZE, any, 0.4))
             except DubitoError:
-                self._taken[()] = False
-        return self._taken[()] and not any(each.margins for each in list(self._plans.values()))
+                self._takes_any_size = False
+        return self._takes_any_size and not any(each.margins for each in list(self._plans.values()))
 
     def _tried(self, plain: Forward) -> Plan:
         """With the least padding that works. If none does, the first error is raised."""
-        rounded, errors = None, []
-        for number, size in enumerate(_paddings(plain.images)):
-            known = self._plans.get((plain.images.shape[1], *size))
-            if number and known and known.gives_maps and known.padded_size == size:
-                return known
-            try:
-                plan, map_size = on_one_image(_inspected, replace(plain, images=padded(plain.images, size)))
-            except ModelError as error:
-                errors.append(error)
-            else:
-                if (plan.gives_maps or not number) and not _lost_edge(map_size, size):
-                    return plan
-                rounded = rounded if number else plan
-            if rounded and number:
-                break
-        if rounded is None:
-            raise errors[0]
-        return rounded
+        own, *larger = _paddings(plain.images)
+        try:
+            plan, map_size = on_one_image(_inspected, plain)
+        except ModelError:
+            if found := next(filter(None, (self._padded_plan(plain, size) for size in larger)), None):
+                return found
+            raise
+        # A model that rounds its map gets one step of padding, if that brings the edge back.
+        return (self._padded_plan(plain, larger[0]) if larger and _lost_edge(map_size, own) else None) or plan
+
+    def _padded_plan(self, plain: Forward, size: Size) -> Plan | None:
+        """None unless the model gives a whole map for the input padded to ``size``."""
+        if (
+            (known := self._plans.get((plain.images.shape[1], *size)))
+            and known.gives_maps
+            and known.padded_size == size
+        ):
+            return known
+        try:
+            plan, map_size = on_one_image(_inspected, replace(plain, images=padded(plain.images, size)))
+        except ModelError:
+            return None
+        return plan if plan.gives_maps and not _lost_edge(map_size, size) else None
 
 
 def padded(images: Tensor, size: Sequence[int]) -> Tensor:

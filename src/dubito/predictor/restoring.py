@@ -27,7 +27,7 @@ from dubito.predictor.code_check import give_same_features
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.renaming import LostName, Renaming
 from dubito.predictor.saving import MODEL, settings_of
-from dubito.predictor.wrap import eager_copy, moved, plain_module, wrap
+from dubito.predictor.wrap import eager_copy, plain_module, wrap
 from dubito.signals import UNFITTED
 from dubito.tasks import TASKS, task_name
 from dubito.tasks.outputs import FIRST_THAT_FITS
@@ -63,9 +63,7 @@ def restore(
         predictor.signals = kept_signals
         predictor.calibration = rebuilt(settings["calibration"], tensors) if "calibration" in kept else None
         if "posterior" in kept:
-            own = (name for name in tensors if name.startswith("posterior."))
-            there = {name: moved(tensors[name], predictor.device) for name in own}
-            predictor.posterior = replace(predictor.posterior, learned=rebuilt(settings["posterior"], there))  # type: ignore[type-var]
+            predictor.take_learned(rebuilt(settings["posterior"], tensors))
         return predictor
     except (KeyError, TypeError, AttributeError) as error:
         raise damaged(folder, error) from error

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from dubito.calibration.base import Calibration
 from dubito.core.errors import DubitoError
+from dubito.core.float64 import moved
 from dubito.core.limits import MAX_SAMPLES
 from dubito.core.modules import dtype_of
 from dubito.core.protocols import Posterior, Signal, Task
+from dubito.core.records import with_tensors
 from dubito.data.preprocess import Preprocess
 from dubito.engines.fast import FastEngine
 from dubito.engines.forward import Forward
@@ -132,6 +134,11 @@ class PredictorState:
         if other.posterior is not self.posterior:
             other.engine = type(self.engine)()
         return other
+
+    def take_learned(self, learned: object) -> None:
+        """Give the posterior what ``fit`` learned, on the model's device."""
+        there = with_tensors(learned, lambda each: moved(each, self.device))
+        self.posterior = replace(self.posterior, learned=there)  # type: ignore[type-var]
 
     def unfitted(self) -> Self:
         """This predictor without what ``fit`` and ``calibrate`` add to its results."""

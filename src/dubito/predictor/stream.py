@@ -193,7 +193,8 @@ class Stream:
 
         def run() -> Prediction:
             try:
-                return predict(smoothed)
+                with naming_lack_of_memory(images.shape):
+                    return predict(smoothed)
             except BaseException:
                 self.reset()
                 raise

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dubito.adapters import check_task, hints_of
 from dubito.adapters.base import Hints
 from dubito.core.errors import DubitoError, first_line
+from dubito.core.float64 import has_float64
 from dubito.core.modules import copied, input_channels, with_replaced
 from dubito.core.names import unwrapped
 from dubito.core.protocols import Task
@@ -126,22 +127,9 @@ def on_device(model: nn.Module, device: str | torch.device | None) -> nn.Module:
         return model
     model = copied(model)
     for each in (*model.parameters(), *model.buffers()):
-        if each.dtype == torch.float64 and not _has_float64(target):
+        if each.dtype == torch.float64 and not has_float64(target):
             each.data = each.data.float()
     return model.to(target)
-
-
-def moved(tensor: Tensor, device: torch.device | None) -> Tensor:
-    """To ``device``, in float32 where that has no float64."""
-    return (tensor.float() if tensor.dtype == torch.float64 and not _has_float64(device) else tensor).to(device)
-
-
-def _has_float64(device: torch.device | None) -> bool:
-    try:
-        torch.zeros(1, dtype=torch.float64).to(device)
-    except (TypeError, RuntimeError):
-        return False
-    return True
 
 
 def eager_copy(model: nn.Module) -> nn.Module:
