@@ -218,3 +218,13 @@ def test_the_model_stays_where_it_is(agrees):
         return out.probs
 
     agrees(case)
+
+
+@pytest.mark.parametrize("task", always(TARGET_SHAPES, "segmentation", "regression"))
+def test_a_predictor_with_an_observer(task, device, encoder_folder, small_observers, tmp_path):
+    p = wrapped(task, "none", device).fit(batches(task, 0), batches(task, 1), observer=encoder_folder)
+    p.calibrate(batches(task, 2)).save(tmp_path)
+    for is_on in (True, False):
+        found, on_cpu = p.with_observer(is_on)(IMAGES), dubito.load(tmp_path, net(task), observer=is_on)(IMAGES)
+        assert found.risk.device.type == p.device.type
+        assert_close(found.scores(), on_cpu.scores(), atol=2e-3, rtol=2e-3, check_device=False)

@@ -22,15 +22,22 @@ class Calibration:
         coverage: Of its conformal sets or intervals, if it has any.
         on_training_images: It was learned on images that the model may have trained on, and so promises nothing.
         learned_on: The fingerprints of the held-out images that it was learned on.
+        observed: The same calibration with the risk that reads the observer, for use while that is on.
     """
 
     coverage: float | None = None
     on_training_images: bool = False
     learned_on: Tensor | None = field(default=None, repr=False, compare=False)
+    observed: "Calibration | None" = field(default=None, repr=False, compare=False)
 
     @property
     def gives_risk(self) -> bool:
         return False
+
+    @property
+    def observer_weight(self) -> float:
+        """The share that the observer, or the head that it taught, has in the risk."""
+        return 0.0
 
     def before(self, decoded: Maps) -> Maps:
         """Applied to each group of draws."""
@@ -53,6 +60,10 @@ class Calibration:
 
     def completed(self, results: Results, coverage: float) -> tuple[Self, int]:
         """With what is learned from whole predictions, and the number of independent images or clips among them."""
+        raise NotImplementedError
+
+    def with_observation(self, results: Results) -> Self:
+        """With its risk learned anew, from results that have an observation. Half of them are provoked."""
         raise NotImplementedError
 
     def for_training_images(self) -> Self | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from dubito.calibration.base import Calibration, Results
 from dubito.calibration.conformal import Misses
 from dubito.calibration.risk import RiskModel, RiskSamples
 from dubito.calibration.seen import NO_PROMISE
+from dubito.core.batches import Batch
 from dubito.core.evidence import Evidence
 from dubito.core.float64 import near_float64
 from dubito.core.labels import IGNORE
@@ -38,6 +39,10 @@ class ClassCalibration(Calibration):
     @property
     def gives_risk(self) -> bool:
         return self.risk is not None
+
+    @property
+    def observer_weight(self) -> float:
+        return self.risk.weight if self.risk else 0.0
 
     def after(self, prediction: ClassPrediction, evidence: Evidence) -> ClassPrediction:
         risk = self.risk(prediction, evidence) if self.risk else None
@@ -80,8 +85,18 @@ class ClassCalibration(Calibration):
             true_probs = prediction.probs.gather(1, targets.clamp(min=0)[:, None])[:, 0]
             sets.add(prediction.set_scores(targets), targets.clamp(max=0), batch.clips)
             masks.add(nonconformity(true_probs), targets, batch.clips)
-            samples.add(prediction, evidence, prediction.labels != targets, targets != IGNORE)
+            self.add_errors(samples, prediction, evidence, batch)
         return self.with_learned(sets, masks, samples, coverage)
+
+    def with_observation(self, results: Results) -> Self:
+        samples = RiskSamples()
+        for each in results:
+            self.add_errors(samples, *each)
+        return replace(self, risk=samples.fit())
+
+    def add_errors(self, samples: RiskSamples, prediction: Any, evidence: Evidence, batch: Batch) -> None:
+        targets = batch.labels()
+        samples.add(prediction, evidence, prediction.labels != targets, targets != IGNORE, batch.is_provoked)
 
     def with_learned(
         self, sets: Misses, masks: Misses | None, samples: RiskSamples, coverage: float

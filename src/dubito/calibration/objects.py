@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dubito.calibration.base import Calibration, Results
 from dubito.calibration.conformal import Misses
+from dubito.calibration.mixing import chance_loss
 from dubito.calibration.regression import fit_variance
 from dubito.core.boxes import box_sides
 from dubito.core.errors import DubitoError
@@ -19,6 +20,7 @@ from dubito.core.objects import ObjectPrediction
 from dubito.core.records import record
 from dubito.metrics.matching import Matches, matched
 
+_OWN_INPUTS, _FOLDS, _LEAST_NATS = 4, 4, 4.0
 USUAL_BOX_STD = 0.1
 """Of a box's side. It was chosen so that 90% intervals hold that share of DETR's coordinates on COCO."""
 
@@ -31,6 +33,7 @@ class ObjectCalibration(Calibration):
     Attributes:
         score_weights: Of a logistic regression on 1 and the score's log odds, which keeps the order of detections.
         risk_weights: The same with the spatial and count scores too.
+        observer_weights: For what the observer says of a box, as further terms of the risk. Empty if it does not help.
         box_scale: On the covariance. Each variance also gains ``box_noise`` times the square of the box's side.
     """
 
@@ -39,20 +42,30 @@ class ObjectCalibration(Calibration):
     box_scale: float
     box_noise: float
     interval_stds: float | None = None
+    observer_weights: Sequence[float] = ()
+
+    @property
+    def observer_weight(self) -> float:
+        shares = [abs(each) for each in (*self.observer_weights[:1], self.risk_weights[1])]
+        return shares[0] / sum(shares) if self.observer_weights else 0.0
 
     @property
     def gives_risk(self) -> bool:
         return True
 
     def after(self, prediction: ObjectPrediction, evidence: Evidence) -> ObjectPrediction:
-        inputs, old = _risk_inputs(prediction), prediction.confidence[:, None]
+        if (seen := evidence.observation) and seen.answers is not None:
+            prediction = replace(
+                prediction, support=prediction.box_means(seen.answers[prediction.images, prediction.labels])
+            )
+        inputs, old = _risk_inputs(prediction, bool(self.observer_weights)), prediction.confidence[:, None]
         new = (inputs[:, :2] @ inputs.new_tensor(self.score_weights)).sigmoid()[:, None]
         # The other classes shrink with the best, or with the room that it leaves.
         others = prediction.probs * torch.minimum(new / old, (1 - new) / (1 - old).clamp(min=1e-6))
         return replace(
             prediction,
             probs=others.scatter(1, prediction.labels[:, None], new),
-            risk=(-inputs @ inputs.new_tensor(self.risk_weights)).sigmoid(),
+            risk=(-inputs @ inputs.new_tensor([*self.risk_weights, *self.observer_weights])).sigmoid(),
             box_covariance=self.box_scale * prediction.box_covariance + _of_sides(prediction, self.box_noise),
             interval_stds=self.interval_stds,
         )
@@ -61,12 +74,36 @@ class ObjectCalibration(Calibration):
         return f"risk, box variance times {self.box_scale:.3g}, plus ({self.box_noise**0.5:.1%} of a side)^2"
 
     def completed(self, results: Results, coverage: float) -> tuple["ObjectCalibration", int]:
-        def images() -> Iterator[tuple[Matches, object]]:
-            for prediction, _, batch in results:
-                for index, truth in enumerate(batch.objects or ()):
-                    yield matched(prediction[index].resized(truth.size), truth), batch.clips and batch.clips[index]
+        return fit_objects(_matches(results), coverage)
 
-        return fit_objects(images(), coverage)
+    def with_observation(self, results: Results) -> "ObjectCalibration":
+        """The observer's terms are kept only if they lower the loss on images that they were not fitted on."""
+        images = [(_risk_inputs(each.found, True), each.is_right) for each, _ in _matches(results)]
+        inputs, is_right = (torch.cat(each) for each in zip(*images, strict=True))
+        # Runs of images make the folds, which keeps most provoked copies with their originals.
+        folds = torch.cat(
+            [torch.full([len(x)], number * _FOLDS // len(images)) for number, (x, _) in enumerate(images)]
+        )
+        own, both = (_held_out_loss(each, is_right, folds) for each in (inputs[:, :_OWN_INPUTS], inputs))
+        if both > own - max(_LEAST_NATS, 0.01 * own):
+            return self
+        weights = _logistic(inputs, is_right)
+        return replace(self, risk_weights=weights[:_OWN_INPUTS], observer_weights=weights[_OWN_INPUTS:])
+
+
+def _matches(results: Results) -> Iterator[tuple[Matches, object]]:
+    """With each image's clip."""
+    for prediction, _, batch in results:
+        for index, truth in enumerate(batch.objects or ()):
+            yield matched(prediction[index].resized(truth.size), truth), batch.clips and batch.clips[index]
+
+
+def _held_out_loss(inputs: Tensor, is_right: Tensor, folds: Tensor) -> float:
+    loss = 0.0
+    for is_out in (folds == fold for fold in range(_FOLDS)):
+        weights = inputs.new_tensor(_logistic(inputs[~is_out], is_right[~is_out]))
+        loss += float(chance_loss(inputs[is_out] @ weights, is_right[is_out].float()).sum())
+    return loss
 
 
 AS_MEASURED = ObjectCalibration((0.0, 1.0), (0.0, 1.0, 0.0, 0.0), box_scale=1.0, box_noise=0.0)
@@ -121,9 +158,15 @@ def _of_sides(found: ObjectPrediction, share: float) -> Tensor:
     return torch.diag_embed(share * box_sides(found.boxes).square())
 
 
-def _risk_inputs(found: ObjectPrediction) -> Tensor:
+def _risk_inputs(found: ObjectPrediction, with_observer: bool = False) -> Tensor:
     doubt = (1.01 - found.spatial).log() - math.log(0.01)
-    return torch.stack([torch.ones_like(doubt), found.confidence.logit(1e-6), doubt, 1 - found.count], 1)
+    inputs = [torch.ones_like(doubt), found.confidence.logit(1e-6), doubt, 1 - found.count]
+    if with_observer:
+        if found.support is None:
+            raise DubitoError("The risk was learned with features that this call did not give; calibrate again.")
+        novelty = torch.zeros_like(doubt) if found.novelty is None else found.novelty.log().clamp(-1, 2)
+        inputs += [found.support.logit(1e-3), novelty]
+    return torch.stack(inputs, 1)
 
 
 def _logistic(inputs: Tensor, is_right: Tensor) -> list[float]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dubito.calibration.base import Calibration, Results
 from dubito.calibration.conformal import Misses
+from dubito.calibration.error_size import ErrorSize, fit_error_size
 from dubito.calibration.seen import NO_PROMISE
 from dubito.core.evidence import Evidence
 from dubito.core.maps import Maps
@@ -29,17 +30,30 @@ class RegressionCalibration(Calibration):
     noise: Sequence[float] = (0.0,)
     interval_stds: float | None = None
     noise_shape: str = "gaussian"
+    risk: ErrorSize | None = None
+
+    @property
+    def gives_risk(self) -> bool:
+        return self.risk is not None
+
+    @property
+    def observer_weight(self) -> float:
+        return self.risk.weight if self.risk else 0.0
 
     def after(self, prediction: RegressionPrediction, evidence: Evidence) -> RegressionPrediction:
         mean = prediction.mean
         scale, noise = mean.new_tensor([self.scale, self.noise]).view(2, -1, *[1] * (mean.ndim - 2))
         aleatoric, epistemic = prediction.aleatoric * scale + noise, prediction.epistemic * scale
-        return replace(prediction, aleatoric=aleatoric, epistemic=epistemic, interval_stds=self.interval_stds)
+        prediction = replace(prediction, aleatoric=aleatoric, epistemic=epistemic, interval_stds=self.interval_stds)
+        return prediction.with_added(risk=self.risk(prediction, evidence)) if self.risk else prediction
+
+    def with_observation(self, results: Results) -> "RegressionCalibration":
+        return replace(self, risk=fit_error_size(results))
 
     def describe(self) -> str:
         scale, noise = (", ".join(f"{value:.3g}" for value in values[:4]) for values in (self.scale, self.noise))
         learned = f"variance scaled by {scale}" + (f", noise variance {noise}" if any(self.noise) else "")
-        return learned + NO_PROMISE * self.on_training_images
+        return learned + ", risk" * self.gives_risk + NO_PROMISE * self.on_training_images
 
     def for_training_images(self) -> "RegressionCalibration":
         """Errors are too small on those, so they may widen the model's own variance, but never narrow it."""

@@ -1,7 +1,7 @@
 """The probability that a predicted class is wrong, learned from the prediction and from whichever signals there are.
 
-Its log odds are a line in those of the softmax. A small network sets that line's offset and slope for each cell of
-pixels, which keeps edges sharp.
+Its log odds are a line in those of the softmax, which may be mixed with the observer's. A small network sets that
+line's offset and slope for each cell of pixels, which keeps edges sharp.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from dubito.calibration.mixing import PROVOKED_WEIGHT, Weights, chance_loss, chosen_weights, distrust, unbiased
 from dubito.calibration.network import Schedule, SmallNetwork, fit_network
 from dubito.core.errors import DubitoError
 from dubito.core.evidence import MOST_CLASSES, Cells, Evidence, error_log_odds, soft_log
@@ -22,31 +22,42 @@ from dubito.core.reservoir import Reservoir, at_pixels, pick_pixels
 from dubito.core.seeds import generator
 
 SCHEDULE = Schedule(hidden=16, steps=500, batch_size=4096, learning_rate=0.02)
-_PIXELS_AN_IMAGE, _PIXELS_KEPT = 4096, 300_000
+PIXELS_AN_IMAGE, PIXELS_KEPT = 4096, 300_000
+ROWS_AN_IMAGE = 50
+"""About how many of an image's pixels are independent."""
+OBSERVER_INPUT = "observer"
 # The level of the epistemic uncertainty moves this much with the seed, the number of draws and smoothing over time.
 # Learning on each image at all these levels keeps the risk from following it.
 _EPISTEMIC_FACTORS = (1 / 3, 1, 3)
-_FULLY_UNFAMILIAR = 0.25  # past the novelty threshold
 _DECAY = 2.5e-3  # chosen on a drive that neither the model nor the risk had seen
 
 
 @record("risk")
 @dataclass(frozen=True)
 class RiskModel:
-    """``inputs`` names what the network reads, in order: all that the signals gave when it was learned."""
+    """``inputs`` names what the network reads, in order: all that the signals gave when it was learned.
+
+    Attributes:
+        weight: The observer's share in the probability that the line starts from. See ``mixing.Weights``.
+    """
 
     network: SmallNetwork
     inputs: Sequence[str]
+    weight: float = 0.0
+    unfamiliar_weight: float = 0.0
 
     def __call__(self, prediction: ClassPrediction, evidence: Evidence) -> Tensor:
         inputs = _joined(_inputs(prediction, evidence), self.inputs)
         line = resized(self.network(inputs.movedim(1, -1)).movedim(-1, 1).contiguous(), prediction.shape[2:])
-        risk = _log_odds(line, error_log_odds(prediction.confidence)).sigmoid_()
+        usual = cautious = own = prediction.confidence
+        if self.weight:
+            agreement = _agreement(prediction, evidence)
+            usual, cautious = own.lerp(agreement, self.weight), own.lerp(agreement, self.unfamiliar_weight)
+        risk = _log_odds(line, error_log_odds(usual)).sigmoid_()
         if prediction.image_novelty is None:
             return risk
-        # Nothing was learned about unfamiliar images, so for them the correction may not lower the risk.
-        distrust = ((prediction.image_novelty - 1) / _FULLY_UNFAMILIAR).clamp(0, 1).view(-1, *[1] * (risk.ndim - 1))
-        return risk.maximum(prediction.variation_ratio * distrust)
+        # Little or nothing was learned about unfamiliar images, so for them the correction may not lower the risk.
+        return risk.maximum((1 - cautious) * distrust(prediction.image_novelty, risk))
 
 
 class RiskSamples:
@@ -54,35 +65,66 @@ class RiskSamples:
 
     def __init__(self) -> None:
         self._rng = generator(0)
-        self._reservoir = Reservoir(_PIXELS_KEPT, self._rng)
-        self._names: list[str] = []
-        self._targets = 0
+        self._reservoir = Reservoir(PIXELS_KEPT, self._rng)
+        self._widths: dict[str, int] = {}
+        self._targets = self._images = 0
 
-    def add(self, prediction: ClassPrediction, evidence: Evidence, wrong: Tensor, labelled: Tensor) -> None:
+    def add(
+        self, prediction: ClassPrediction, evidence: Evidence, wrong: Tensor, labelled: Tensor, provoked: bool = False
+    ) -> None:
+        parts = prediction.confidence, _agreement(prediction, evidence), wrong, torch.full_like(wrong, provoked)
+        outcomes = torch.stack([each.float() for each in parts], 1)
         for factor in _EPISTEMIC_FACTORS:
             named = _inputs(prediction, replace(evidence, epistemic=factor * prediction.epistemic))
-            self._names = self._names or list(named)
-            self._add(_joined(named, self._names), prediction, wrong, labelled)
-        self._targets += min(int(labelled.sum()), len(labelled) * _PIXELS_AN_IMAGE)
+            self._widths = self._widths or {name: each.shape[1] for name, each in named.items()}
+            self._add(_joined(named, list(self._widths)), outcomes, labelled)
+        self._targets += min(int(labelled.sum()), len(labelled) * PIXELS_AN_IMAGE)
+        self._images += len(labelled)
 
-    def _add(self, inputs: Tensor, prediction: ClassPrediction, wrong: Tensor, labelled: Tensor) -> None:
-        images, pixels = pick_pixels(labelled, _PIXELS_AN_IMAGE // len(_EPISTEMIC_FACTORS), self._rng)
-        cells = torch.arange(inputs.shape[2:].numel(), device=wrong.device).view(1, 1, *inputs.shape[2:])
+    def _add(self, inputs: Tensor, outcomes: Tensor, labelled: Tensor) -> None:
+        images, pixels = pick_pixels(labelled, PIXELS_AN_IMAGE // len(_EPISTEMIC_FACTORS), self._rng)
+        cells = torch.arange(inputs.shape[2:].numel(), device=labelled.device).view(1, 1, *inputs.shape[2:])
         if inputs.ndim > 2:
-            cells = nearest(cells, wrong.shape[1:])
-        outcomes = at_pixels(torch.stack([error_log_odds(prediction.confidence), wrong], 1), (images, pixels))
-        self._reservoir.add(at_pixels(inputs, (images, cells.flatten()[pixels])).float(), *outcomes.float().unbind(1))
+            cells = nearest(cells, labelled.shape[1:])
+        at_cells = at_pixels(inputs, (images, cells.flatten()[pixels])).float()
+        self._reservoir.add(at_cells, *at_pixels(outcomes, (images, pixels)).unbind(1))
 
     def fit(self) -> RiskModel:
-        inputs, doubt, wrong = self._reservoir.columns()
-        count = min(self._targets, len(wrong))
+        inputs, confidence, agreement, wrong, provoked = self._reservoir.columns()
+        count, weights = min(self._targets, len(wrong)), Weights()
+
+        def doubt_at(weight: float) -> Tensor:
+            return error_log_odds(confidence.lerp(agreement, weight))
+
+        if OBSERVER_INPUT in self._widths:
+            independent = min(count, ROWS_AN_IMAGE * self._images)
+            weights = chosen_weights(doubt_at, wrong, provoked.bool(), chance_loss, independent)
+        named = dict(zip(self._widths, inputs.split(list(self._widths.values()), 1), strict=True))
+        names = [name for name in named if weights.familiar or name != OBSERVER_INPUT]
+        doubt, shares = doubt_at(weights.familiar), 1 - provoked * (1 - PROVOKED_WEIGHT)
+        shares /= shares.mean()
 
         def loss(network: SmallNetwork, batch: Tensor, picks: np.ndarray) -> Tensor:
-            # The prior holds it at the softmax's own estimate unless there are enough errors to learn from.
-            prior = (_DECAY + 5 / count) * network.squared_weights() + network.bias.square().sum() / count
-            return F.binary_cross_entropy_with_logits(_log_odds(network(batch), doubt[picks]), wrong[picks]) + prior
+            each = chance_loss(_log_odds(network(batch), doubt[picks]), wrong[picks])
+            return (each * shares[picks]).mean() + prior(network, count)
 
-        return RiskModel(fit_network(inputs, 2, loss, SCHEDULE, self._rng), self._names)
+        network, real = fit_network(inputs := _joined(named, names), 2, loss, SCHEDULE, self._rng), provoked == 0
+        if provoked.any():
+            network = unbiased(network, _log_odds(network(inputs[real]), doubt[real]), wrong[real], chance_loss)
+        return RiskModel(network, names, *weights)
+
+
+def prior(network: SmallNetwork, count: int) -> Tensor:
+    """It holds the risk at its first estimate, unless ``count`` rows hold enough errors to learn from."""
+    return (_DECAY + 5 / count) * network.squared_weights() + network.bias.square().sum() / count
+
+
+def _agreement(prediction: ClassPrediction, evidence: Evidence) -> Tensor:
+    """(B, *) the observer's probability for the predicted class. Without one it is the model's own."""
+    if (seen := evidence.observation) is None or seen.answers is None:
+        return prediction.confidence
+    probs = evidence.resized(seen.answers, evidence.stride, prediction.map_size)
+    return probs.gather(1, prediction.labels[:, None])[:, 0]
 
 
 def _log_odds(line: Tensor, doubt: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def _digest(root: object) -> str:
             digest.update(f"{value!r},".encode())
         elif isinstance(value, Tensor):
             plain = value.dequantize() if value.is_quantized or hasattr(value, "__tensor_flatten__") else value
-            if not (plain.is_meta or nn.parameter.is_lazy(plain)):
+            if not (plain.is_meta or nn.parameter.is_lazy(plain)) and plain.numel():
                 digest.update(plain.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         elif isinstance(value, np.ndarray):
             digest.update(b"" if value.dtype.hasobject else value.tobytes())

@@ -17,6 +17,7 @@ def demo(
     inputs: Annotated[list[Path] | None, typer.Argument(help="Your own files.", metavar="[INPUT...]")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("dubito-demo"),
     device: Device = None,
+    observer: Annotated[bool, typer.Option("--observer", help="Add its observer, which is downloaded once.")] = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Run the bundled model on a rendered drive past something it has never seen. Works offline."""
@@ -28,7 +29,7 @@ def demo(
         if not inputs:
             with processes.locking(out):
                 processes.from_first(lambda: _render(drive))
-        run_predict(inputs or [drive], ModelOptions(device=device), out=out, overwrite=overwrite)
+        run_predict(inputs or [drive], ModelOptions(device=device, observer=observer), out=out, overwrite=overwrite)
 
 
 def _render(path: Path) -> None:

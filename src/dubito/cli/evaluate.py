@@ -29,12 +29,20 @@ def evaluate(
     smooth: Smooth = "none",
     fps: Annotated[float | None, typer.Option(help="Treat each folder of images as a clip at this rate.")] = None,
     depth_scale: DepthScale = None,
+    anomalies: Annotated[
+        bool, typer.Option("--anomalies", help="Judge novelty instead, on masks with 1 for the unknown, 0 elsewhere.")
+    ] = False,
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
     """Judge a model's uncertainty on labelled data, beside the plain model."""
     if json_file:
         check_writable(json_file, "file")
+    if anomalies:
+        if report or smooth != "none" or fps is not None:
+            raise DubitoError("--anomalies judges image by image, with no report; leave out --report, --smooth, --fps.")
+        _evaluate_anomalies(data, options, model, split, json_file, seed, overwrite)
+        return
     report = report or (json_file.with_suffix(".html") if json_file else Path("evaluation.html"))
     check_writable(report, "file")
     if json_file and same_file(json_file, report):
@@ -66,16 +74,43 @@ def evaluate(
         if not processes.is_first:
             return
         metrics = _as_json(comparison.result())
-        for path in outputs:
-            keep_earlier(path, overwrite)
-        if json_file:
-            with replacing(json_file) as partial:
-                partial.write_text(json.dumps(metrics, indent=1) + "\n")
+        _write_json(json_file, metrics, overwrite)
+        keep_earlier(report, overwrite)
         description = f"{model} on {data} {split or ''}: {predictor.describe()}"
         comparison.write(report, description)
         journals.forget()
     print(*metrics["verdict"], sep="\n  ")
     print(f"Open {report}")
+
+
+def _evaluate_anomalies(
+    data: Path, options: ModelOptions, model: str, split: str | None, json_file: Path | None, seed: int, overwrite: bool
+) -> None:
+    from dubito.core.processes import joined_processes
+    from dubito.data.layouts import open_split
+    from dubito.data.loader import SplitLoader
+    from dubito.evaluation.anomalies import anomaly_verdict, evaluate_anomalies
+
+    with joined_processes() as processes:
+        if not processes.is_first:
+            return
+    predictor, outputs = options.load(model), [json_file] if json_file else []
+    examples = open_split(data, split, task="segmentation", pixel_range=predictor.preprocess.pixel_range)
+    refuse_replacing(outputs, options.files_of(model))
+    refuse_replacing_data(outputs, data, examples)
+    examples.check(2)
+    with progress_bar("Evaluating") as advance:
+        metrics = _as_json(evaluate_anomalies(predictor, SplitLoader(examples, predictor.prepare, advance), seed))
+    metrics["verdict"] = anomaly_verdict(metrics)
+    _write_json(json_file, metrics, overwrite)
+    print(*metrics["verdict"], sep="\n")
+
+
+def _write_json(path: Path | None, metrics: dict[str, Any], overwrite: bool) -> None:
+    if path:
+        keep_earlier(path, overwrite)
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(metrics, indent=1) + "\n")
 
 
 def _as_json(value: Any) -> Any:

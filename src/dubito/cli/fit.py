@@ -42,6 +42,16 @@ def fit(
     images: Annotated[
         list[Path] | None, typer.Option(help="Unlabelled training images or videos, in place of --split.")
     ] = None,
+    encoder: Annotated[
+        str | None,
+        typer.Option(help="The observer's: a repository, timm:NAME or a folder.  [default: facebook/dinov2-small]"),
+    ] = None,
+    save_encoder: Annotated[
+        bool, typer.Option("--save-encoder", help="Store the observer's encoder too, for machines with no network.")
+    ] = False,
+    unlabelled: Annotated[
+        list[Path] | None, typer.Option(help="Further images of any kind, on which the observer teaches its head.")
+    ] = None,
     coverage: Annotated[float | None, typer.Option(help="Of conformal sets and intervals.  [default: 0.9]")] = None,
     false_alarm_rate: Annotated[float, typer.Option(help="The share of familiar images that may be flagged.")] = 0.05,
     depth_scale: DepthScale = None,
@@ -53,6 +63,8 @@ def fit(
         raise DubitoError("There is nothing to learn from; give --data, or --images for novelty and distill.")
     if data is None and (split or val_split or held_out or coverage is not None):
         raise DubitoError("--split, --val-split, --held-out and --coverage are about labelled data; give --data.")
+    if (encoder and options.observer is False) or ((save_encoder or unlabelled) and not (encoder or options.observer)):
+        raise DubitoError("--encoder, --save-encoder and --unlabelled are about the observer; give --observer.")
 
     from dubito.calibration.conformal import check_coverage
     from dubito.checkpoints.folder import MANIFEST
@@ -69,18 +81,28 @@ def fit(
     check_writable(out, "folder")
     with locked(out):
         refuse_existing(out / MANIFEST, overwrite)
-        unlabelled = users_inputs(images) if images else []
-        predictor, chosen = _student(options, model or ["street"], teacher, more), FitData(unlabelled)
+        training, further = (users_inputs(paths) if paths else [] for paths in (images, unlabelled))
+        predictor = _student(replace(options, observer=None), model or ["street"], teacher, more)
+        chosen, observer = FitData(training), encoder or options.observer
         if data:
             predictor = predictor.unfitted()
-            chosen = choose_data(predictor, data, split, val_split, held_out, unlabelled, depth_scale)
+            chosen = choose_data(predictor, data, split, val_split, held_out, training, depth_scale)
             chosen.check(coverage)
-        _learn(predictor, chosen, coverage, false_alarm_rate, seed)
-        predictor.save(out)
+        others = _Prepared(predictor, further, lambda done, total: None) if further else None
+        _learn(
+            predictor,
+            chosen,
+            coverage,
+            false_alarm_rate=false_alarm_rate,
+            seed=seed,
+            observer=observer,
+            unlabelled=others,
+        )
+        predictor.save(out, encoder=save_encoder)
     print(predictor.describe(), *predictor.notes, f"Saved to {out}", sep="\n")
 
 
-def _learn(predictor: "Predictor", data: "FitData", coverage: float | None, false_alarm_rate: float, seed: int) -> None:
+def _learn(predictor: "Predictor", data: "FitData", coverage: float | None, **options: Any) -> None:
     import torch
 
     from dubito.data.loader import SplitLoader
@@ -95,8 +117,7 @@ def _learn(predictor: "Predictor", data: "FitData", coverage: float | None, fals
             SplitLoader(_mixed(train), prepare, advance) if train else _Prepared(predictor, data.unlabelled, advance),
             SplitLoader(val, prepare, advance) if val and not data.doubt else None,
             novelty=not isinstance(predictor.model, torch.jit.ScriptModule),  # its features cannot be read
-            false_alarm_rate=false_alarm_rate,
-            seed=seed,
+            **options,
             on_progress=lambda title, done, total: advance(done, total, title),
         )
     if val:

@@ -95,6 +95,12 @@ class ModelOptions:
         typer.Option(help="usual, natural (timm's order of class folders) or reduced (0 is void, 1 the first class)."),
     ] = None
     precision: Annotated[str | None, typer.Option(help="float32 or bfloat16.  [default: float32]")] = None
+    observer: Annotated[
+        bool | None,
+        typer.Option(
+            help="A second opinion from a frozen encoder, which fit adds.  [default: as saved; off for street]"
+        ),
+    ] = None
     unfitted: Annotated[bool, typer.Option("--unfitted", help="Leave out what a saved folder has fitted.")] = False
     device: Device = None
 

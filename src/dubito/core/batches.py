@@ -32,6 +32,7 @@ class Batch:
         label_names: What the files call each class, so that an error can say how to renumber them.
         defines_classes: That the labels are right however the model answers, as in training. Otherwise labels are
             refused if the model clearly numbers their classes in another way.
+        is_provoked: The images were changed, to make the model err.
     """
 
     images: Tensor
@@ -43,6 +44,7 @@ class Batch:
     depth: Tensor | None = None
     label_names: Sequence[str] | None = field(default=None, repr=False)
     defines_classes: bool = field(default=False, repr=False)
+    is_provoked: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("images", "targets", "depth"):

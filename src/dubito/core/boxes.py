@@ -40,6 +40,16 @@ def frame_of(size: Sequence[int]) -> Tensor:
     return torch.tensor([size[1], size[0], size[1], size[0]], dtype=torch.float32)
 
 
+def coverage_of(boxes: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The (N, h) and (N, w) shares of each row and column of a map that lie in boxes, given as shares of the image."""
+
+    def along(axis: int, cells: int) -> Tensor:
+        starts, (low, high) = torch.arange(cells).to(boxes), (boxes[:, axis::2, None] * cells).unbind(1)
+        return (high.minimum(starts + 1) - low.maximum(starts)).clamp(min=0)
+
+    return along(1, size[0]), along(0, size[1])
+
+
 def moved_patches(patches: Tensor, boxes: Tensor, windows: Tensor, size: Sequence[int]) -> Tensor:
     """(N, h, w) patches that cover ``boxes``, as seen in ``windows`` of (H, W) ``size``. Around a patch is 0."""
 

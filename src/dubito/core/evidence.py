@@ -1,14 +1,15 @@
 """What one call leaves for the signals, and the coarse view of a prediction that the risk reads."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from dubito.core.maps import pooled
+from dubito.core.maps import cropped, pooled, resized
 from dubito.core.prediction import ClassPrediction
 
 if TYPE_CHECKING:
@@ -21,6 +22,30 @@ MOST_CLASSES = 32
 
 
 @dataclass(frozen=True)
+class Observation:
+    """What the observer, or the head that it taught, makes of a batch. Maps cover the padded input, at any scale.
+
+    Attributes:
+        answers: (B, C, *) its own probabilities or values, if the task has a ``probe_link``.
+        novelty: (B, 1, *) in spreads of that of familiar places.
+        image_novelty: (B,) the same for whole images. The taught head gives none.
+    """
+
+    answers: Tensor | None
+    novelty: Tensor
+    image_novelty: Tensor | None = None
+
+    @property
+    def mean_novelty(self) -> Tensor:
+        return self.novelty.flatten(1).mean(1)
+
+    def moved(self, warp: Callable[[Tensor], Tensor]) -> "Observation":
+        """For the next frame of a video. A coarse map would soon blur, so the novelty takes the grid of the answers."""
+        novelty = self.novelty if self.answers is None else resized(self.novelty, self.answers.shape[2:])
+        return replace(self, answers=None if self.answers is None else warp(self.answers), novelty=warp(novelty))
+
+
+@dataclass(frozen=True)
 class Evidence:
     """The signals of a predictor, with the features that they read in one call.
 
@@ -29,6 +54,8 @@ class Evidence:
         size: Of the maps without padding, in pixels.
         stride: How many of those pixels lie along one side of a pixel of the prediction.
         epistemic: For the risk to read in place of the prediction's own, which smoothing over time inflates.
+        images: As the model got them, with their padding.
+        bfloat16: Whether a signal's own network may run in that type.
     """
 
     signals: Sequence["Signal"] = ()
@@ -37,6 +64,18 @@ class Evidence:
     size: Sequence[int] = ()
     stride: int = 1
     epistemic: Tensor | None = None
+    images: Tensor | None = None
+    bfloat16: bool = False
+    observation: Observation | None = None
+
+    def resized(self, maps: Tensor, side: int, size: Sequence[int]) -> Tensor:
+        """(B, K, *) maps over the padded input, with one value for each ``side`` pixels, and cropped to ``size``."""
+        if maps.ndim == 2:
+            return maps
+        return cropped(resized(maps, [math.ceil(each / side) for each in self.padded_size]), size)
+
+    def on_cells(self, maps: Tensor) -> Tensor:
+        return self.resized(maps, CELL, [math.ceil(side / CELL) for side in self.size])
 
     def risk_inputs(self, cells: "Cells") -> dict[str, Tensor]:
         return {name: each for signal in self.signals for name, each in signal.risk_inputs(cells, self).items()}

@@ -145,6 +145,17 @@ def pooled(maps: Tensor, side: int) -> Tensor:
     return pool(maps, [min(side, length) for length in maps.shape[2:]], ceil_mode=True, count_include_pad=False)
 
 
+def sampled_for(targets: Tensor, padded_size: Sequence[int], size: Sequence[int], missing: float) -> Tensor:
+    """Targets that are padded with ``missing``, at twice ``size``. ``pooled`` by 2 then gives their shares."""
+    return nearest(padded_with(targets, padded_size, missing), [2 * side for side in size]) if size else targets
+
+
+def padded_with(maps: Tensor, size: Sequence[int], value: float) -> Tensor:
+    """At the far ends of the last axes."""
+    margins = [full - own for full, own in zip(size, maps.shape[-len(size) :], strict=True)]
+    return F.pad(maps, [amount for margin in reversed(margins) for amount in (0, margin)], value=value)
+
+
 def lengths(maps: Tensor, axis: int) -> Tensor:
     """Of the vectors along ``axis``, never 0. torch's own norm is slow unless that axis is innermost in memory."""
     return maps.square().sum(axis, keepdim=True).sqrt_().clamp_(min=1e-12)

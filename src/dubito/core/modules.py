@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -133,3 +134,10 @@ def is_torchvision_detector(model: nn.Module) -> bool:
     steps = [getattr(type(part), "forward", None) for part in parts]
     steps.append(getattr(parts[-1], "postprocess_detections", None))
     return all(getattr(step, "__module__", "").startswith("torchvision.models.detection.") for step in steps)
+
+
+def any_size_options(architecture: str) -> dict[str, Any]:
+    """What timm must be told for that architecture to take images of any size."""
+    if architecture.startswith(("vit_", "deit", "eva", "test_vit")):
+        return {"dynamic_img_size": True, "dynamic_img_pad": True}
+    return {"strict_img_size": False} if architecture.startswith("swin") else {}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubito.core.boxes import box_sides, frame_of, moved_patches
+from dubito.core.boxes import box_sides, coverage_of, frame_of, moved_patches
 from dubito.core.crops import Crop
 from dubito.core.errors import DubitoError
 from dubito.core.prediction import Prediction, calibrated
@@ -102,6 +102,7 @@ class ObjectPrediction(Prediction):
         spatial: (N,) the mean IoU of those draws with their mean box, or their mean mask.
         count: (N,) the share of the draws that found it.
         mask_patches: (N, G, G) mean masks over those draws, stretched over (N, 4) ``mask_windows``.
+        support: (N,) with an observer, once calibrated: its probability that the box's patches show that class.
         interval_stds: Half the width of ``box_interval``, in standard deviations.
     """
 
@@ -116,6 +117,7 @@ class ObjectPrediction(Prediction):
     count: Tensor
     mask_patches: Tensor | None = None
     mask_windows: Tensor | None = None
+    support: Tensor | None = None
     interval_stds: float | None = None
     predicts_spread: bool = False
 
@@ -165,7 +167,14 @@ class ObjectPrediction(Prediction):
         return means if self.image_novelty is None else means | {"novelty": self.image_novelty}
 
     def with_novelty(self, for_images: Tensor, for_pixels: Tensor | None) -> Self:
-        return self.with_added(image_novelty=for_images)
+        novelty = None if for_pixels is None else self.box_means(for_pixels[self.images, 0])
+        return self.with_added(image_novelty=for_images, novelty=novelty)
+
+    def box_means(self, maps: Tensor) -> Tensor:
+        """(N,) the mean within each box of its own one of (N, h, w) ``maps`` over the image."""
+        down, across = coverage_of(self.boxes / frame_of(self.image_size).to(self.boxes), maps.shape[1:])
+        weights = down[:, :, None] * across[:, None] + 1e-12
+        return (maps * weights).sum((1, 2)) / weights.sum((1, 2))
 
     def check_pixels(self) -> None:
         """Refuse boxes that the model gave as shares of the image."""

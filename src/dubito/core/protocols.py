@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from dubito.core.augmentation import Augmentation
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
-from dubito.core.evidence import Cells, Evidence
+from dubito.core.evidence import Cells, Evidence, Observation
+from dubito.core.links import Link
 from dubito.core.maps import Maps, cropped, nearest, unpadded_size
 from dubito.core.prediction import Prediction
 from dubito.core.summary import Summary
@@ -131,6 +132,8 @@ class Task:
     takes_tiles: ClassVar[bool] = False
     tiles_large_inputs: ClassVar[bool] = False
     """Whether very large inputs are tiled by default, which is safe only if a pixel needs no distant context."""
+    probe_link: ClassVar[Link | None] = None
+    """What an observer's probe gives for it. Without one, the observer adds only to the novelty."""
 
     # The parts that other packages ask for.
 
@@ -224,6 +227,10 @@ class Task:
         """(B, *) the one class of each pixel, by the labels or else by the model. None if pixels have no such thing."""
         return None
 
+    def probe_targets(self, batch: Batch, prediction: Any, padded_size: Size, size: Size) -> Tensor:
+        """(B, C, *size) for a probe to learn, by the labels or else by the model. Maps cover ``padded_size``."""
+        raise NotImplementedError
+
     def targets(self, given: Tensor, shape: Sequence[int]) -> Tensor:
         """Users' targets for predictions of ``shape``, (B, C, *), in the form that metrics read."""
         raise NotImplementedError
@@ -262,11 +269,17 @@ class Signal:
     Attributes:
         hooks: Where it reads the model's features.
         predicts_classes: It was learned for one task's classes, so it is dropped whenever a calibration would be.
+        knows_task: It holds for any method, but is dropped if the task changes.
     """
 
     name: ClassVar[str]
     predicts_classes: ClassVar[bool] = False
+    knows_task: ClassVar[bool] = False
     hooks: Sequence["FeatureHook"]
+
+    def observe(self, evidence: Evidence) -> Observation | None:
+        """A second opinion on the images, which becomes part of the evidence. Only the observer has one."""
+        return None
 
     def added_to(self, prediction: Prediction, evidence: Evidence) -> Prediction:
         """With any scores of its own that users see. The maps still have their padding."""

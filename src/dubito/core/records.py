@@ -14,6 +14,8 @@ def record(kind: str) -> Callable[[Record], Record]:
     """``kind`` and the names of the dataclass's fields are part of the saved format."""
 
     def register(each: Record) -> Record:
+        if _KINDS.get(kind, each).__module__ != each.__module__:
+            raise ValueError(f"{_KINDS[kind]} is saved as {kind!r} already; choose another name.")
         _KINDS[kind] = each
         return each
 

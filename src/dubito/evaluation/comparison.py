@@ -20,7 +20,7 @@ from dubito.predictor.predictor import Predictor
 from dubito.predictor.saving import settings_of
 from dubito.report.charts import Chart, plot_against_draws
 from dubito.report.page import write_page
-from dubito.report.verdict import Baseline, table_rows, verdict
+from dubito.report.verdict import NO_WEIGHT, Baseline, table_rows, verdict
 from dubito.tasks.judges.base import Step
 from dubito.tasks.views.base import view_of
 from dubito.video.smoothing import Smoothing
@@ -47,7 +47,7 @@ class Comparison:
     ) -> None:
         self.predictor, self.seed, self.smooth, self.fps, self.state = predictor, seed, smooth, fps, EvalState()
         self._plain, self._judge, self._class_mapping = predictor.plain(), predictor.task.judge(), class_mapping
-        self._calibration = predictor.calibration or predictor.task.calibration()
+        self._calibration = predictor.calibration_in_use or predictor.task.calibration()
         self._given = {"smooth": smooth if isinstance(smooth, str) else repr(smooth), "fps": fps, **(settings or {})}
         value_range = predictor.task.view().fit_value_range(map(partial(predictor, seed=seed), [first.images]))
         self._view = view_of(predictor, value_range)
@@ -61,10 +61,11 @@ class Comparison:
         """Our metrics, with the plain model's under ``"plain"`` and, once calibrated, ``"plain_calibrated"``."""
         (ours, plain), baseline = self._results, self._baseline
         findings, seen = self._judge.findings(ours, plain, baseline), self.state.seen_before / ours["images"]
+        lines = verdict(findings, ours, baseline, self._judge.wording, self._calibration.coverage, seen)
         return ours | {
             "plain": plain,
             "plain_calibrated": {**baseline.figures, **baseline.fitted, "fitted_on": "the judged images"},
-            "verdict": verdict(findings, ours, baseline, self._judge.wording, self._calibration.coverage, seen),
+            "verdict": [*lines, *self._about_observer()],
             "settings": self.settings(),
             "class_mapping": [list(pair) for pair in self._class_mapping],
         }
@@ -74,6 +75,8 @@ class Comparison:
         settings = {part: saved[part]["name"] for part in ("task", "method")}
         settings |= self._judge.settings(saved["task"]["options"], self.predictor.model) | saved["method"]["options"]
         settings |= {"samples": self.predictor.samples, "seed": self.seed}
+        if (observer := self.predictor.observer) and observer.is_on:
+            settings["observer"] = observer.teacher.encoder.name
         settings |= {name: saved.get(name) for name in ("precision", "tile", "label_numbering")}
         return {name: each for name, each in (settings | saved["preprocess"] | self._given).items() if each is not None}
 
@@ -101,6 +104,12 @@ class Comparison:
                 by_draws = {count: result[key] for count, result in results.items()}
                 plot_against_draws(charts, title, by_draws, plain[key], int(plain["images"]))
         return charts
+
+    def _about_observer(self) -> list[str]:
+        if not (self.predictor.observer and self.predictor.observer.is_on and self._calibration.gives_risk):
+            return []
+        weight = self._calibration.observer_weight
+        return [f"The observer has a weight of {weight:.0%} in the risk." if weight else NO_WEIGHT]
 
     def _add(self, step: Step) -> None:
         batch, state = step.batch, self.state

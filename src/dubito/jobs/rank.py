@@ -91,9 +91,9 @@ class RankJob(Job):
 
     def _check_score(self) -> None:
         predictor = self.predictor
-        has_risk = predictor.calibration and predictor.calibration.gives_risk
+        has_risk = predictor.calibration_in_use and predictor.calibration_in_use.gives_risk
         gives = {"risk": has_risk, "total": True, "aleatoric": True, "epistemic": predictor.posterior.stochastic}
-        known = [name for name, has in (gives | {"novelty": predictor.novelty}).items() if has]
+        known = [name for name, has in (gives | {"novelty": predictor.gives_novelty}).items() if has]
         if self.by and self.by not in known:
             raise DubitoError(
                 f"This predictor has no score {self.by!r}; use one of {', '.join(known)}, or fit it first."

@@ -87,6 +87,12 @@ def auroc(negatives: Floats, positives: Floats) -> float:
     return float(ratio((positives * beaten).sum(), positives.sum() * negatives.sum()))
 
 
+def false_positive_rate(negatives: Floats, positives: Floats, recall: float) -> float:
+    """At the highest threshold that finds that share of the positives."""
+    enough = positives[::-1].cumsum() >= recall * positives.sum() - 1e-9
+    return float(ratio(negatives[::-1].cumsum()[enough.argmax()], negatives.sum())) if positives.any() else np.nan
+
+
 def precision_recall(negatives: Floats, positives: Floats) -> PrecisionRecall:
     """One point for each bin that holds a positive."""
     found, flagged = positives[::-1].cumsum(), (negatives + positives)[::-1].cumsum()

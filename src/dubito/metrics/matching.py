@@ -29,11 +29,7 @@ class Matches:
 def matched(found: ObjectPrediction, truth: Objects) -> Matches:
     """Match greedily, at one image size. Instances are compared by their masks, if the truth has any."""
     found = found.map(lambda values: values.cpu())
-    if len(truth.labels) and not 0 <= truth.labels.min() <= truth.labels.max() < found.shape[1]:
-        raise DubitoError(
-            f"The targets hold labels from {truth.labels.min()} to {truth.labels.max()}, but the model's classes are 0 "
-            f"to {found.shape[1] - 1}; check that model and labels belong together."
-        )
+    check_labels(truth.labels, found.shape[1])
     same_class = found.labels[:, None] == truth.labels
     overlaps = (_overlaps(found, truth) * (same_class & ~truth.crowd)).numpy()
     partners = torch.full([len(overlaps)], -1)
@@ -44,6 +40,14 @@ def matched(found: ObjectPrediction, truth: Objects) -> Matches:
     is_right = partners >= 0
     counts = is_right | ~((inside >= LEAST_IOU) & same_class & truth.crowd).any(1)
     return Matches(found.only(counts), is_right[counts], found.boxes[is_right] - truth.boxes[partners[is_right]])
+
+
+def check_labels(labels: Tensor, classes: int) -> None:
+    if len(labels) and not 0 <= labels.min() <= labels.max() < classes:
+        raise DubitoError(
+            f"The targets hold labels from {labels.min()} to {labels.max()}, but the model's classes are 0 "
+            f"to {classes - 1}; check that model and labels belong together."
+        )
 
 
 def _overlaps(found: ObjectPrediction, truth: Objects) -> Tensor:

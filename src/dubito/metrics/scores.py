@@ -52,6 +52,12 @@ class ScoreHistogram(Mergeable):
             "aupr": curves.average_precision(self.precision_recall()),
         }
 
+    def detection(self) -> dict[str, float]:
+        """As benchmarks of anomalies name them: `ap`, `fpr95` and `auroc`."""
+        result, (negatives, positives) = self.result(), self._tally.read()[0]
+        rate = curves.false_positive_rate(negatives, positives, 0.95)
+        return {"ap": result["aupr"], "fpr95": rate, "auroc": result["auroc"]}
+
 
 class Rankings(Mergeable):
     """Pixel counts and summed losses, ordered by each named score and by the loss itself.

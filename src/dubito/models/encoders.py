@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dubito.core.errors import DubitoError, needs
+from dubito.core.modules import any_size_options
 
 Source = str | Mapping[str, Any]  # a timm name, ``hf:REPO`` for DINOv2, or the settings of a DINOv2 model
 
 _DINO_SETTINGS = ["hidden_size", "num_hidden_layers", "num_attention_heads", "mlp_ratio", "image_size", "patch_size"]
 _DINO_SETTINGS += ["use_swiglu_ffn", "layer_norm_eps", "qkv_bias"]
-_FIXED_SIZE = ("vit_", "deit", "eva", "test_vit")
 
 
 class Dinov2Features(nn.Module):
@@ -44,10 +44,8 @@ def create_encoder(source: Source, levels: int, pretrained: bool) -> tuple[nn.Mo
         dino = Dinov2Features(source.removeprefix("hf:") if isinstance(source, str) else source, pretrained)
         return dino, [dino.settings["hidden_size"]] * 4, dino.settings
     name = known_timm_name(source)
-    any_size = {"dynamic_img_size": True, "dynamic_img_pad": True} if name.startswith(_FIXED_SIZE) else {}
-    any_size |= {"strict_img_size": False} if name.startswith("swin") else {}
     encoder = timm.create_model(
-        name, pretrained=pretrained, features_only=True, out_indices=tuple(range(-levels, 0)), **any_size
+        name, pretrained=pretrained, features_only=True, out_indices=tuple(range(-levels, 0)), **any_size_options(name)
     )
     return encoder, encoder.feature_info.channels(), name
 

@@ -10,9 +10,11 @@ from dubito.calibration.conformal import check_coverage, check_units
 from dubito.calibration.seen import RecordedBatches, screened
 from dubito.core.batches import Batch, repeatable
 from dubito.core.errors import DubitoError
+from dubito.predictor.observing import with_observed_risk
 from dubito.predictor.pipeline import Pipeline
 from dubito.predictor.sampled_draws import sampled_draws
 from dubito.predictor.tiling import TiledBatches
+from dubito.report.verdict import NO_WEIGHT
 from dubito.tasks.label_check import LabelCheck
 
 _DEFAULT_COVERAGE = 0.9
@@ -38,11 +40,14 @@ def calibrated(predictor: Pipeline, val: Iterable[Any], coverage: float | None, 
         check_labels(predictor.plain(), tiled)
         return predictor.variant(calibration=_scaled(predictor, tiled).for_training_images(), notes=notes)
     scaled = _scaled(predictor, tiled)
-    results = _results(predictor.variant(calibration=scaled), tiled)
+    results = _results(predictor.with_observer(False).variant(calibration=scaled), tiled)
     calibration, units = scaled.completed(results, coverage or _DEFAULT_COVERAGE)
     if coverage is not None:
         check_units(coverage, units)
-    return predictor.variant(calibration=replace(calibration, learned_on=recorded.record(None)), notes=notes)
+    calibration = with_observed_risk(predictor, replace(calibration, learned_on=recorded.record(None)), tiled)
+    notes = [each for each in notes if each != NO_WEIGHT]
+    notes += [NO_WEIGHT] if calibration.observed and not calibration.observed.observer_weight else []
+    return predictor.variant(calibration=calibration, notes=notes)
 
 
 def check_labels(plain: Pipeline, batches: Iterable[Batch]) -> None:

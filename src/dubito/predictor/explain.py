@@ -19,7 +19,7 @@ _SITES_LISTED = 12
 
 
 def describe(predictor: Pipeline) -> str:
-    calibration = predictor.calibration
+    calibration = predictor.calibration_in_use
     parts = [
         predictor.task.name,
         _method(predictor),

@@ -49,7 +49,8 @@ def feature_stream(
                 prediction, capture = _captured(predictor, part.images, hooks, seed)
                 check.see(part, prediction)
                 labels, classes = predictor.task.class_map(part, prediction), prediction.shape[1]
-                yield TileFeatures(capture.features, own, number, len(tiles), capture.input_size, labels, classes)
+                about = own, number, len(tiles), capture.input_size, labels, classes
+                yield TileFeatures(capture.features, *about, predictor.padded(part.images), part, prediction)
     check.finish()
 
 

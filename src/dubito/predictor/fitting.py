@@ -1,43 +1,55 @@
 """What a predictor learns in ``fit``: its posterior, and its signals."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dubito.calibration.conformal import units_needed
 from dubito.calibration.seen import RecordedBatches, mostly_known, screened
 from dubito.core.batches import Batch, batches_of, opening_of, repeatable
-from dubito.core.errors import DubitoError
+from dubito.core.errors import DubitoError, ModelError
 from dubito.core.protocols import Posterior
 from dubito.core.seeds import seeded
 from dubito.engines.hooks import FeatureHook
 from dubito.predictor.calibrating import check_labels
 from dubito.predictor.features import feature_hooks, feature_stream
 from dubito.predictor.fit_context import QUICK_VALUES, PredictorFitContext, Report
+from dubito.predictor.observing import ObserverName, encoder_for, observer_learner, padded_images, unlabelled_sample
 from dubito.predictor.pipeline import Pipeline
 from dubito.predictor.tiling import TiledBatches
 from dubito.signals import LEARNERS
-from dubito.signals.novelty import check_false_alarm_rate
+from dubito.signals.feature_probe import FeatureProbeLearner
+from dubito.signals.novelty import Novelty, check_false_alarm_rate
+from dubito.signals.observer.learner import ObserverLearner
 
 
-def fitted(
-    predictor: Pipeline,
-    train: Iterable[Any],
-    val: Iterable[Any] | None,
-    false_alarm_rate: float | None,
-    seed: int,
-    report: Report,
-) -> Pipeline:
-    """A new predictor. With no ``false_alarm_rate``, only the posterior is learned."""
-    if false_alarm_rate is not None:
-        check_false_alarm_rate(false_alarm_rate)
-    learns = predictor.posterior.learns(predictor.model)
+@dataclass(frozen=True)
+class FitOptions:
+    """Those of ``Predictor.fit``."""
+
+    novelty: bool
+    false_alarm_rate: float
+    observer: ObserverName
+    unlabelled: Iterable[Any] | None
+    seed: int
+    report: Report
+
+
+def fitted(predictor: Pipeline, train: Iterable[Any], val: Iterable[Any] | None, options: FitOptions) -> Pipeline:
+    """A new predictor."""
+    check_false_alarm_rate(options.false_alarm_rate)
+    learns, seed, report = predictor.posterior.learns(predictor.model), options.seed, options.report
     recorded, val = RecordedBatches(repeatable(train) if learns else train), None if val is None else repeatable(val)
     first = opening_of(rest := iter(recorded), QUICK_VALUES)
     opening = opening_of(iter(TiledBatches(first, predictor.tiles_for)), QUICK_VALUES)
-    hooks = [] if false_alarm_rate is None else feature_hooks(predictor, opening[0].images[:2])
+    encoder = encoder_for(predictor, options.observer, opening[0].images)
+    if options.unlabelled is not None and not encoder:
+        raise DubitoError("Unlabelled images are for an observer to teach on; give observer=True, or leave them out.")
+    hooks = _hooks(predictor, opening[0].images[:2], options, encoder is not None)
     result = predictor.variant(notes=[])
     if predictor.task.has_likelihood:
         if has_labels := opening[0].targets is not None:
@@ -51,8 +63,12 @@ def fitted(
         result.notes += context.notes
     if predictor.calibration and not result.calibration:
         result.notes.append("The earlier calibration held for other noise, and is gone; calibrate again.")
-    if false_alarm_rate is not None:
-        _learn_signals(result, hooks, recorded if learns else chain(first, rest), recorded, val, false_alarm_rate)
+    if encoder and result.calibration:
+        result.calibration = None
+        result.notes.append("The earlier calibration did not know this observer, and is gone; calibrate again.")
+    if hooks or encoder:
+        observing = observer_learner(result.unfitted(), encoder, opening, hooks, report) if encoder else None
+        _learn_signals(result, hooks, observing, recorded if learns else chain(first, rest), recorded, val, options)
     if result.calibration and mostly_known(result.calibration.learned_on, recorded.record(None)):
         result.calibration = result.calibration.for_training_images()
         result.notes.append("The earlier calibration was on these training images; calibrate again, on held-out ones.")
@@ -75,17 +91,30 @@ def _fitted_posterior(predictor: Pipeline, context: PredictorFitContext, has_lab
     return learned
 
 
+def _hooks(predictor: Pipeline, images: Tensor, options: FitOptions, has_observer: bool) -> list[FeatureHook]:
+    """An observer needs none, so with one the model's features are read only if they can be."""
+    try:
+        return feature_hooks(predictor, images) if options.novelty else []
+    except DubitoError as error:
+        if has_observer and not isinstance(error, ModelError):
+            return []
+        raise
+
+
 def _learn_signals(
     predictor: Pipeline,
     hooks: list[FeatureHook],
+    observing: ObserverLearner | None,
     train: Iterable[Batch],
     recorded: RecordedBatches,
     val: Iterable[Any] | None,
-    false_alarm_rate: float,
+    options: FitOptions,
 ) -> None:
-    bare, learners = predictor.unfitted(), [each(hooks, false_alarm_rate) for each in LEARNERS]
+    bare, rate = predictor.unfitted(), options.false_alarm_rate
+    # The head that an observer teaches does the work of the feature probe.
+    learners = [each(hooks, rate) for each in LEARNERS if hooks and not (observing and each is FeatureProbeLearner)]
     for seen in feature_stream(bare, train, hooks):
-        for learner in learners:
+        for learner in filter(None, [*learners, observing]):
             learner.add(seen)
     held_out: Iterable[Batch] = ()
     if val is not None:
@@ -93,9 +122,14 @@ def _learn_signals(
         if not val.is_held_out:
             predictor.notes.append(f"{val.overlap()}, so val cannot set the novelty threshold.")
         # Frames of a few clips are too alike to set a threshold for other clips.
-        elif not val.clips or val.clips + val.loose >= units_needed(1 - false_alarm_rate):
+        elif not val.clips or val.clips + val.loose >= units_needed(1 - rate):
             held_out = val
-    learned = filter(None, (learner.fitted(feature_stream(bare, held_out, hooks)) for learner in learners))
+    learned = [*filter(None, (learner.fitted(feature_stream(bare, held_out, hooks)) for learner in learners))]
+    if observing:
+        own = next((each.stricter_threshold for each in learned if isinstance(each, Novelty)), None)
+        images = padded_images(bare, held_out) if held_out else ()
+        learned.append(observing.fitted(images, unlabelled_sample(bare, options.unlabelled), rate, own))
     # A risk that is already learned goes on reading the classifiers that it was learned with.
-    kept = [each for each in predictor.signals if predictor.calibration and each.predicts_classes]
+    earlier = predictor.replacing_observer(threshold=None, is_on=False).signals if predictor.calibration else ()
+    kept = [each for each in earlier if each.predicts_classes or each.knows_task]
     predictor.signals = list({each.name: each for each in (*bare.signals, *learned, *kept)}.values())

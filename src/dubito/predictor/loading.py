@@ -35,6 +35,7 @@ def load(
     weights: Name | None = None,
     num_classes: int | None = None,
     fitted: bool = True,
+    observer: bool | None = None,
     **options: Any,
 ) -> Predictor:
     """Open a predictor by name.
@@ -48,13 +49,32 @@ def load(
             weights. ``"FILE:KEY"`` picks one of several sets in a checkpoint.
         num_classes: The size of a library model's head, where ``weights`` were trained for other classes.
         fitted: Without it, a saved folder gives its weights and settings but nothing that was fitted.
+        observer: Whether the observer runs, if it was fitted with one. False gives the one-pass form. By default it is
+            as it was saved, which for ``street`` is off.
         options: Those of ``wrap``. They replace what was saved.
     """
+    if observer not in (None, True, False):
+        raise DubitoError(f"observer is {observer!r}; load takes True or False, and fit takes the name of an encoder.")
+    predictor = _opened(name, model, weights, num_classes, fitted, options)
+    predictor = predictor if observer is None else predictor.with_observer(observer)
+    if predictor.observer and predictor.observer.is_on:
+        predictor.observer.teacher.encoder.module(predictor.device)  # a failed download shows now, not for each input
+    return predictor
+
+
+def _opened(
+    name: Name | Sequence[Name] | nn.Module,
+    model: nn.Module | Sequence[nn.Module] | None,
+    weights: Name | None,
+    num_classes: int | None,
+    fitted: bool,
+    options: dict[str, Any],
+) -> Predictor:
     if isinstance(name, (list, tuple)):
         given: dict[str, Any] = {"weights": weights, "num_classes": num_classes, "fitted": False} | _of_members(options)
         return _ensemble([load(each, model, **given) for each in name], options)
     if isinstance(name, nn.Module):
-        return wrap(name, **options) if weights is None else load(weights, name, fitted=fitted, **options)
+        return wrap(name, **options) if weights is None else _opened(weights, name, None, None, fitted, options)
     text = str(name)
     path = _BUNDLED.get(name, Path(text)) if isinstance(name, str) else Path(text)
     if path.is_dir() or (model is not None and not _is_model_name(text)):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dubito.core.augmentation import Augmentation
 from dubito.core.errors import DubitoError
-from dubito.core.evidence import Evidence
+from dubito.core.evidence import Evidence, Observation
 from dubito.core.limits import check_size
 from dubito.core.maps import Maps, cropped, result_size, unpadded_size
 from dubito.core.memory import naming_lack_of_memory
@@ -134,11 +134,19 @@ class Pipeline(PredictorState):
         assert summary is not None
         return summary
 
-    def with_signals(self, call: Call, prediction: Prediction) -> tuple[Prediction, Evidence]:
-        """Let each signal add its scores, and take the padding off. The evidence is for the risk to read."""
+    def with_signals(
+        self, call: Call, prediction: Prediction, observation: Observation | None = None
+    ) -> tuple[Prediction, Evidence]:
+        """Let each signal add its scores, and take the padding off. The evidence is for the risk to read.
+
+        Args:
+            observation: The observer's, where a stream has it already.
+        """
         size, map_size = call.images.shape[2:], prediction.map_size
         is_dense = call.forward.task.is_dense(prediction.shape, call.forward.images.shape)
         evidence = _evidence(self.signals, call, map_size if is_dense else call.padded_size)
+        observations = filter(None, (signal.observe(evidence) for signal in self.signals))
+        evidence = replace(evidence, observation=observation or next(observations, None))
         for signal in self.signals:
             prediction = signal.added_to(prediction, evidence)
         if is_dense:
@@ -160,7 +168,8 @@ class Pipeline(PredictorState):
 
     def calibrated(self, prediction: Prediction, evidence: Evidence) -> Prediction:
         """With the risk and the conformal limits, once ``calibrate`` has learned them."""
-        return self.calibration.after(prediction, evidence) if self.calibration else self.task.uncalibrated(prediction)
+        calibration = self.calibration_in_use
+        return calibration.after(prediction, evidence) if calibration else self.task.uncalibrated(prediction)
 
     def _decoded(self, forward: Forward, stride: int = 1) -> Iterator[Maps]:
         def decoded(maps: Maps) -> Maps:
@@ -226,4 +235,5 @@ def _evidence(signals: Sequence[Signal], call: Call, map_size: Sequence[int]) ->
             }
     size = unpadded_size(covered, call.padded_size, call.images.shape[2:])
     stride = max((round(pixels / cells) for pixels, cells in zip(covered, map_size, strict=True)), default=1)
-    return Evidence(signals, call.captures[0].features, covered, size, stride)
+    bfloat16 = call.forward.bfloat16 or call.request.quick_observer
+    return Evidence(signals, call.captures[0].features, covered, size, stride, None, call.forward.images, bfloat16)

@@ -14,8 +14,9 @@ from dubito.data.volumes import size_of
 from dubito.predictor.calibrating import calibrated
 from dubito.predictor.explain import describe, explain
 from dubito.predictor.fit_context import Report
-from dubito.predictor.fitting import fitted
+from dubito.predictor.fitting import FitOptions, fitted
 from dubito.predictor.inputs import read_for, run_on
+from dubito.predictor.observing import ObserverName
 from dubito.predictor.pipeline import Pipeline
 from dubito.predictor.request import Request
 from dubito.predictor.saving import save
@@ -48,6 +49,8 @@ class Predictor(Pipeline):
         train: Iterable[Any],
         val: Iterable[Any] | None = None,
         *,
+        observer: ObserverName = None,
+        unlabelled: Iterable[Any] | None = None,
         novelty: bool = True,
         false_alarm_rate: float = 0.05,
         seed: int = 0,
@@ -58,14 +61,17 @@ class Predictor(Pipeline):
         Args:
             train: Batches of (images, targets). Images alone are enough for dropout, ``distill`` and given ensembles.
             val: Held-out batches, on which settings and the novelty threshold are chosen. By default part of ``train``.
-            novelty: Give False to learn only the method, which saves a pass over the data.
+            observer: True, or the name or folder of an encoder of timm or transformers. It gives a second opinion for
+                the risk and the novelty, at the cost of its own pass. True is DINOv2-small. By default there is none,
+                unless the predictor is using one already.
+            unlabelled: Batches of further images of any kind, on which the observer teaches the one-pass head.
+            novelty: Give False to leave the model's own features unread. With no observer, that saves a pass.
             false_alarm_rate: The share of familiar images that may pass the novelty threshold.
             seed: Fixes the noise of training.
             on_progress: Called with the name of each long step, the work done, and the total.
         """
-        fresh = fitted(
-            self._without_stale_parts(), train, val, false_alarm_rate if novelty else None, seed, on_progress
-        )
+        options = FitOptions(novelty, false_alarm_rate, observer, unlabelled, seed, on_progress)
+        fresh = fitted(self._without_stale_parts(), train, val, options)
         if self.calibration and self.is_stale():
             fresh.notes.append("The earlier calibration held for other weights, and is gone; calibrate again.")
         vars(self).update(vars(fresh))
@@ -133,19 +139,29 @@ class Predictor(Pipeline):
         """The settings and what has been learned, in one line."""
         return describe(self)
 
-    def save(self, folder: str | PathLike[str], *, half: bool = False) -> None:
+    def save(self, folder: str | PathLike[str], *, half: bool = False, encoder: bool = False) -> None:
         """Write the weights and settings, replacing an earlier save in one step.
 
         Args:
             half: Store the weight matrices as float16, for half the size and slightly different results.
+            encoder: Store the observer's encoder too, for machines with no network. Otherwise its name is stored.
         """
         self.check_model()
-        save(self, Path(folder), half)
+        saved = self
+        if encoder and self.observer:
+            teacher = self.observer.teacher
+            saved = self.replacing_observer(teacher=replace(teacher, encoder=teacher.encoder.holding_files()))
+        save(saved, Path(folder), half)
 
     @property
     def novelty(self) -> Novelty | None:
         """The novelty score among its signals, once it is fitted."""
         return next((each for each in self.signals if isinstance(each, Novelty)), None)
+
+    @property
+    def gives_novelty(self) -> bool:
+        """By the model's own features, or by an observer."""
+        return bool(self.novelty or (self.observer and self.observer.is_on))
 
     def _without_stale_parts(self) -> Self:
         if not self.is_stale():

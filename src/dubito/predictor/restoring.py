@@ -158,8 +158,11 @@ def _still_valid(
         of_noise += _changed(saved[part]["options"], current[part]["options"]) if is_same else [part]
     hooks = [hook for signal in signals if not signal.predicts_classes for hook in signal.hooks]
     of_features = of_input or (of_noise if of_noise and hooks and _changes_features(saved, predictor, hooks) else [])
+    of_task = [] if saved["task"]["name"] == current["task"]["name"] else ["task"]
     of_signals = {
-        each.name: of_noise + of_input if each.predicts_classes else of_features for each in signals if each.hooks
+        each.name: of_noise + of_input if each.predicts_classes else of_features + of_task * each.knows_task
+        for each in signals
+        if each not in UNFITTED
     }
     of_parts = {"posterior": of_noise, "calibration": of_noise + of_input}
     causes = of_signals | {part: cause for part, cause in of_parts.items() if saved.get(part)}

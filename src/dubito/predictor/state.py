@@ -27,6 +27,7 @@ from dubito.predictor.planner import Plan, Planner, padded
 from dubito.predictor.staleness import ModelStamp
 from dubito.predictor.tiling import Tile, checked_tile, tiles_over, usual_tile
 from dubito.signals import UNFITTED
+from dubito.signals.observer.signal import Observer
 
 DEFAULT_SAMPLES = 30
 ENGINES: dict[str, type[FastEngine | PlainEngine]] = {"fast": FastEngine, "plain": PlainEngine}
@@ -113,6 +114,17 @@ class PredictorState:
         return [hook for signal in self.signals for hook in signal.hooks]
 
     @property
+    def observer(self) -> Observer | None:
+        """The observer among its signals, if it was fitted with one. It may be switched off."""
+        return next((each for each in self.signals if isinstance(each, Observer)), None)
+
+    @property
+    def calibration_in_use(self) -> Calibration | None:
+        """The one that reads the observer, while that is on."""
+        observed = self.calibration and self.calibration.observed
+        return observed if observed and self.observer and self.observer.is_on else self.calibration
+
+    @property
     def device(self) -> torch.device | None:
         """The model's device, or None for a model with no tensors."""
         return next((each.device for part in (self.model.parameters(), self.model.buffers()) for each in part), None)
@@ -134,6 +146,19 @@ class PredictorState:
         if other.posterior is not self.posterior:
             other.engine = type(self.engine)()
         return other
+
+    def with_observer(self, is_on: bool) -> Self:
+        """This predictor with its observer running, or else in its one-pass form."""
+        if self.observer:
+            return self.replacing_observer(is_on=is_on)
+        if is_on:
+            raise DubitoError(
+                "This predictor has no observer; give it one with fit(train, observer=True), or dubito fit --observer."
+            )
+        return self
+
+    def replacing_observer(self, **fields: Any) -> Self:
+        return self.variant(signals=[replace(x, **fields) if isinstance(x, Observer) else x for x in self.signals])
 
     def take_learned(self, learned: object) -> None:
         """Give the posterior what ``fit`` learned, on the model's device."""

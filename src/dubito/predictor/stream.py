@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dubito.core.background import workers
 from dubito.core.errors import DubitoError
+from dubito.core.evidence import Observation
 from dubito.core.maps import cropped
 from dubito.core.memory import naming_lack_of_memory
 from dubito.core.opencv import cv2
@@ -33,6 +34,7 @@ from dubito.video.smoothing import SMOOTHINGS, Smoother, Smoothing
 _LONGEST_GAP = 0.3
 _DRAWS_A_SECOND, _CHEAP_DRAWS = 15, 4
 _FRAMES_AT_ONCE = 2
+_KEY_FRAME_SECONDS = 0.25
 _STRIDE = 2  # smoothed maps are summed at half size, if the model's own are no larger
 
 
@@ -77,6 +79,8 @@ class Stream:
         self.motion: Motion | None = None
         self._draws_taken = 0
         self._draws_are_cheap: bool | None = None
+        self._observation: Observation | None = None
+        self._since_key_frame = 0.0
 
     def push(self, frame: ImageSource, time: float | None = None) -> Any:
         """The prediction for the next frame, as ``predict`` gives it. ``time`` is in seconds."""
@@ -165,7 +169,9 @@ class Stream:
         with naming_lack_of_memory(images.shape):
             call = predictor.start(images, replace(self._request, samples=None))
             summary, self._padded_size = predictor.summarise(call, predictor.draw(call)), call.padded_size
-            prediction = predictor.calibrated(*predictor.with_signals(call, summary.result()))
+            prediction, evidence = predictor.with_signals(call, summary.result())
+            prediction = predictor.calibrated(prediction, evidence)
+        self._observation, self._since_key_frame = evidence.observation, 0.0
         assert self._smoothing
         if prediction.map_size or not self._smoothing.follow_flow:
             self._smoother = Smoother(self._smoothing, summary)
@@ -177,6 +183,10 @@ class Stream:
 
     def _continuing(self, images: Tensor, smoother: Smoother, seconds: float, motion: Motion) -> _Job:
         earlier, self._advanced = self._advanced, (advanced := threading.Event())
+        # The observer looks only at key frames, and what it saw there follows the flow.
+        teacher = observer.teacher if (observer := self._smoothed.observer) and observer.is_on and self._flow else None
+        is_key_frame = self._since_key_frame + seconds >= _KEY_FRAME_SECONDS
+        self._since_key_frame = 0.0 if is_key_frame else self._since_key_frame + seconds
 
         def predict(predictor: Pipeline) -> Prediction:
             call = _in_turn(predictor, predictor.start(images, replace(self._request, samples=samples)), turn)
@@ -184,10 +194,13 @@ class Stream:
             # The risk was learned on stills, where only the draws of one frame disagree.
             has_risk = predictor.calibration and predictor.calibration.gives_risk
             own = summary.result().epistemic if has_risk and samples == turn.cycle else None
+            seen = teacher(call.forward.images, call.forward.bfloat16) if teacher and is_key_frame else None
             earlier.wait()
             prediction = smoother.advance(summary, seconds, motion).result()
+            if teacher and self._observation:
+                seen = self._observation = seen or self._observation.moved(motion.warp)
             advanced.set()
-            prediction, evidence = predictor.with_signals(call, prediction)
+            prediction, evidence = predictor.with_signals(call, prediction, seen)
             epistemic = None if own is None else cropped(own, prediction.map_size)
             return predictor.calibrated(prediction, replace(evidence, epistemic=epistemic))
 

@@ -10,6 +10,7 @@ from dubito.metrics.tally import Floats
 Figures = Mapping[str, float]
 
 WELL_CALIBRATED = 0.03
+NO_WEIGHT = "The observer did not help to find this model's errors, so it has no weight in the risk, only in novelty."
 _UNCHANGED = ("accuracy", "rmse", "map")  # by calibration, so the plain model's own exact figures stand
 _SHORTFALL, _LEAST_SHORTFALL = 0.3, 0.01  # of the share that may be missed: 87% passes for 90%
 _FEW_UNITS = 30

@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dubito.calibration.network import SmallNetwork
 from dubito.calibration.opinion import ProbeSamples
 from dubito.core.evidence import CELL, Cells, Evidence, error_log_odds, soft_log
 from dubito.core.labels import IGNORE
-from dubito.core.maps import cropped, has_aspect, lengths, nearest, resized
+from dubito.core.maps import cropped, has_aspect, lengths, nearest, padded_with, resized
 from dubito.core.protocols import Signal
 from dubito.core.records import record
 from dubito.engines.hooks import FeatureHook
@@ -67,9 +66,7 @@ class FeatureProbeLearner(Learner):
         if labels is None or len(maps) < 2:
             return
         if all(m is not None and m.ndim == labels.ndim + 1 and has_aspect(m.shape[2:], seen.padded_size) for m in maps):
-            margins = [full - own for full, own in zip(seen.padded_size, labels.shape[1:], strict=True)]
-            padded = F.pad(labels, [amount for margin in reversed(margins) for amount in (0, margin)], value=IGNORE)
-            encoded = _encoded(seen.features, self.hooks)
+            padded, encoded = padded_with(labels, seen.padded_size, IGNORE), _encoded(seen.features, self.hooks)
             self._samples.add(encoded, nearest(padded, encoded.shape[2:]), seen.classes)
 
     def fitted(self, held_out: Iterable[TileFeatures]) -> FeatureProbe | None:

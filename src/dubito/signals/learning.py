@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from dubito.core.batches import Batch
+from dubito.core.prediction import Prediction
 from dubito.core.protocols import Signal
 from dubito.engines.hooks import FeatureHook
 from dubito.signals.origins import Origin
@@ -15,6 +17,7 @@ class TileFeatures:
     """The (B, D, *) features of tile ``number``, out of ``tiles``, of some images. A whole image is one tile.
 
     Attributes:
+        images: As the model got them, with their padding. ``batch`` has them without, and ``prediction`` is for that.
         padded_size: Of the input that the features cover.
         labels: For a map of exclusive ``classes``, (B, *) ids without padding. Unlabelled images have the model's own.
     """
@@ -26,6 +29,9 @@ class TileFeatures:
     padded_size: Sequence[int]
     labels: Tensor | None
     classes: int
+    images: Tensor
+    batch: Batch
+    prediction: Prediction
 
 
 class Learner:

@@ -35,12 +35,14 @@ class Novelty(Signal):
     Attributes:
         on_training_images: The threshold was set on them, for want of others. A model treats its own training
             images more alike than new ones, so the rate is no promise then.
+        stricter_threshold: The score that half as many familiar images pass.
     """
 
     hooks: Sequence[FeatureHook]
     densities: Sequence[Density]
     false_alarm_rate: float
     on_training_images: bool = False
+    stricter_threshold: float = 1.0
 
     name: ClassVar[str] = "novelty"
 
@@ -101,10 +103,13 @@ class NoveltyLearner(Learner):
         distances = torch.cat(parts) if parts else _cross_distances(sample)
         distances = _by_image(distances, keys or [each.origin.key for each in sample], rate)
         typical = distances.quantile(0.5, 0).clamp(min=1e-6)
-        scales = (typical * _threshold((distances / typical).mean(1), rate)).rsqrt()
+        usual, stricter = (alarm_threshold((distances / typical).mean(1), each) for each in (rate, rate / 2))
+        scales = (typical * usual).rsqrt()
         pairs = zip(densities, scales, strict=True)
         scaled = [Density(density.whitening * scale, density.centres * scale) for density, scale in pairs]
-        return Novelty(list(self.hooks), scaled, max(rate, 1 / (len(distances) + 1)), not parts)
+        return Novelty(
+            list(self.hooks), scaled, max(rate, 1 / (len(distances) + 1)), not parts, float(stricter / usual)
+        )
 
     def _rows(self, seen: TileFeatures) -> list[Tensor]:
         """(B, cells, D) for each hook, or nothing for images that took a branch around one."""
@@ -113,7 +118,7 @@ class NoveltyLearner(Learner):
         return [each.reshape(len(each), -1, each.shape[-1]) for each in (_cells(seen.features[h]) for h in self.hooks)]
 
 
-def _threshold(scores: Tensor, false_alarm_rate: float) -> Tensor:
+def alarm_threshold(scores: Tensor, false_alarm_rate: float) -> Tensor:
     """The score that a new familiar image passes with the stated chance. A small set can only promise a larger one."""
     scores, count = scores.clamp(min=1e-6).sort().values, len(scores)
     rank = max(math.ceil(round((count + 1) * (1 - false_alarm_rate), 9)), 1)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +15,10 @@ from dubito.core.errors import DubitoError
 from dubito.core.gaussian_logits import GaussianLogits
 from dubito.core.labels import IGNORE
 from dubito.core.limits import check_classes
-from dubito.core.maps import Maps
+from dubito.core.links import Link, Softmax
+from dubito.core.maps import Maps, pooled, sampled_for
 from dubito.core.prediction import ClassPrediction, Prediction
-from dubito.core.protocols import Task
+from dubito.core.protocols import Size, Task
 from dubito.core.summary import ClassSummary
 from dubito.nn.losses import bounded, class_nll, noisy_logit_nll
 from dubito.tasks.judges.classes import ClassJudge
@@ -45,6 +46,8 @@ class ClassTask(Task):
     outputs: str | None = None
     output_key: str | int | None = None
     ignore_index: int = USUAL_VOID
+
+    probe_link: ClassVar[Link] = Softmax()
 
     def __post_init__(self) -> None:
         if self.outputs not in (None, "logits", "probs", "logits_log_var"):
@@ -122,6 +125,14 @@ class ClassTask(Task):
                 "ignore_index."
             )
         return ids
+
+    def probe_targets(self, batch: Batch, prediction: Any, padded_size: Size, size: Size) -> Tensor:
+        labels = prediction.labels if batch.targets is None else self.lined_up(batch, prediction).labels()
+        return pooled(self.indicators(sampled_for(labels.long(), padded_size, size, IGNORE), prediction.shape[1]), 2)
+
+    def indicators(self, labels: Tensor, classes: int) -> Tensor:
+        """(B, C, *) with 1 for each true class."""
+        return (labels[:, None] == torch.arange(classes).to(labels).view(-1, *[1] * (labels.ndim - 1))).float()
 
     def each_draw(self, decoded: Maps) -> Tensor:
         return decoded.whole().softmax(2)

@@ -20,10 +20,11 @@ from dubito.calibration.conformal import Misses
 from dubito.calibration.risk import RiskSamples
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
-from dubito.core.evidence import Evidence
+from dubito.core.evidence import Evidence, Observation
 from dubito.core.gaussian_logits import mixed
 from dubito.core.labels import IGNORE, known
 from dubito.core.limits import check_classes
+from dubito.core.links import Link, Sigmoid
 from dubito.core.maps import Maps
 from dubito.core.opencv import cv2
 from dubito.core.prediction import ClassPrediction, Prediction, calibrated, mask_limit, nonconformity
@@ -144,7 +145,7 @@ class MultiLabelCalibration(ClassCalibration):
     """One temperature and one risk serve all labels. Conformal limits bound the true labels that are missed."""
 
     def after(self, prediction: Any, evidence: Evidence) -> Any:
-        risk = self.risk(prediction.as_classes(), evidence).view_as(prediction.probs) if self.risk else None
+        risk = self.risk(prediction.as_classes(), _by_label(evidence)).view_as(prediction.probs) if self.risk else None
         return prediction.with_added(risk=risk, set_limit=self.set_limit, mask_limits=self.mask_limits)
 
     def nll(self, draws: Maps, targets: Tensor) -> float:
@@ -160,9 +161,22 @@ class MultiLabelCalibration(ClassCalibration):
             labels, masks = torch.arange(count).to(targets).view(-1, *[1] * (targets.ndim - 2)), masks or Misses(count)
             sets.add(scores.masked_fill(prediction.labels, -torch.inf), (targets == 1).long() - 1, batch.clips)
             masks.add(scores, labels.where(targets == 1, IGNORE), batch.clips)
-            wrong = prediction.labels != targets
-            samples.add(prediction.as_classes(), evidence, wrong.flatten(0, 1), known(targets).flatten(0, 1))
+            self.add_errors(samples, prediction, evidence, batch)
         return self.with_learned(sets, masks, samples, coverage)
+
+    def add_errors(self, samples: RiskSamples, prediction: Any, evidence: Evidence, batch: Batch) -> None:
+        wrong, labelled = (each.flatten(0, 1) for each in (prediction.labels != batch.labels(), known(batch.labels())))
+        samples.add(prediction.as_classes(), _by_label(evidence), wrong, labelled, batch.is_provoked)
+
+
+def _by_label(evidence: Evidence) -> Evidence:
+    """With its observation in the rows of ``as_classes``."""
+    if (seen := evidence.observation) is None or seen.answers is None:
+        return evidence
+    yes, count = seen.answers.flatten(0, 1), seen.answers.shape[1]
+    whole = None if seen.image_novelty is None else seen.image_novelty.repeat_interleave(count)
+    rows = Observation(torch.stack([1 - yes, yes], 1), seen.novelty.repeat_interleave(count, 0), whole)
+    return replace(evidence, observation=rows)
 
 
 class MultiLabelMetrics(ClassMetrics):
@@ -271,6 +285,8 @@ class MultiLabelView(ClassView):
 class MultiLabel(ClassTask):
     """Targets are (B, C, *) of 0 and 1, with -1 or NaN where a label is not known."""
 
+    probe_link: ClassVar[Link] = Sigmoid()
+
     def __post_init__(self) -> None:
         if self.outputs not in (None, "logits", "probs"):
             raise DubitoError(f"outputs is {self.outputs!r}; with multilabel, use 'logits' or 'probs'.")
@@ -302,6 +318,9 @@ class MultiLabel(ClassTask):
 
     def check(self, prediction: Prediction, class_names: Sequence[str] | None) -> None:
         check_names(class_names, prediction.shape[1])
+
+    def indicators(self, labels: Tensor, classes: int) -> Tensor:
+        return labels.float().where(known(labels), math.nan)
 
     def class_map(self, batch: Batch, prediction: Any) -> None:
         return None

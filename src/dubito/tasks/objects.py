@@ -10,14 +10,16 @@ from torch import Tensor, nn
 
 from dubito.calibration.objects import AS_MEASURED, ObjectCalibration, with_usual_spread
 from dubito.core.batches import Batch
-from dubito.core.boxes import box_sides, corners_of, frame_of, moved_patches
+from dubito.core.boxes import box_sides, corners_of, coverage_of, frame_of, moved_patches
 from dubito.core.errors import DubitoError
 from dubito.core.float64 import near_float64
+from dubito.core.links import Link, Sigmoid
 from dubito.core.maps import Maps
 from dubito.core.modules import is_torchvision_detector
 from dubito.core.objects import SURE, ObjectPrediction, Objects
 from dubito.core.observations import PATCH, Candidates, ObjectSummary
 from dubito.core.protocols import Size, Task
+from dubito.metrics.matching import check_labels
 from dubito.nn.model_list import ModelList
 from dubito.tasks.clustering import CLASSES, clustered
 from dubito.tasks.detectors import exclusive, stacked, torchvision_candidates
@@ -60,6 +62,7 @@ class ObjectTask(Task):
     has_masks: ClassVar[bool]
     has_likelihood: ClassVar[bool] = False
     finds_objects: ClassVar[bool] = True
+    probe_link: ClassVar[Link] = Sigmoid()
 
     def __post_init__(self) -> None:
         if self.outputs not in _OUTPUTS[: 2 + self.has_masks]:
@@ -195,6 +198,20 @@ class ObjectTask(Task):
         if len(truths) != (images := prediction.batch_size):
             raise DubitoError(f"A batch has {images} images and {len(truths)} targets; give one for each.")
         return truths
+
+    def probe_targets(self, batch: Batch, prediction: ObjectPrediction, padded_size: Size, size: Size) -> Tensor:
+        """How much of each cell lies in a box of each class."""
+        truths: Sequence[Any] = [prediction[index] for index in range(prediction.batch_size)]
+        truths = [(each.only(each.confidence >= SURE), each.image_size) for each in truths]
+        if batch.objects is not None or batch.targets is not None:
+            truths = [(each, each.size) for each in self.checked_targets(batch, prediction)]
+        targets = torch.zeros(len(truths), prediction.shape[1], *size)
+        for maps, (truth, image_size) in zip(targets, truths, strict=True):
+            check_labels(truth.labels, len(maps))
+            down, across = coverage_of(truth.boxes.cpu() / frame_of(image_size), size)
+            for label, rows, columns in zip(truth.labels.tolist(), down, across, strict=True):
+                maps[label] = maps[label].maximum(rows.outer(columns))
+        return targets
 
     def lined_up(self, batch: Batch, prediction: ObjectPrediction) -> Batch:
         return replace(batch, objects=self.checked_targets(batch, prediction))

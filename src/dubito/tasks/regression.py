@@ -1,5 +1,6 @@
 """Real values for each image or for each pixel."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,10 +13,11 @@ from dubito.calibration.regression import RegressionCalibration
 from dubito.core.augmentation import Augmentation
 from dubito.core.batches import Batch
 from dubito.core.errors import DubitoError
-from dubito.core.maps import Maps, has_aspect
+from dubito.core.links import Identity, Link
+from dubito.core.maps import Maps, has_aspect, pooled, sampled_for
 from dubito.core.noise_shapes import NOISE_SHAPES
 from dubito.core.prediction import Prediction, RegressionPrediction
-from dubito.core.protocols import Task
+from dubito.core.protocols import Size, Task
 from dubito.core.summary import RegressionSummary
 from dubito.nn.losses import bounded, regression_nll
 from dubito.tasks.judges.values import ValueJudge
@@ -47,6 +49,7 @@ class Regression(Task):
     name: ClassVar[str] = "regression"
     label_kind: ClassVar[str] = "regression"
     takes_tiles: ClassVar[bool] = True
+    probe_link: ClassVar[Link] = Identity()
 
     def __post_init__(self) -> None:
         if self.outputs not in ("mean", "mean_log_var"):
@@ -119,6 +122,12 @@ class Regression(Task):
         """Shaped like the means, with NaN where there is none."""
         given = given.float()
         return given.unsqueeze(1) if given.ndim == len(shape) - 1 else given
+
+    def probe_targets(self, batch: Batch, prediction: Prediction, padded_size: Size, size: Size) -> Tensor:
+        is_labelled = batch.targets is not None or batch.depth is not None
+        values = self.lined_up(batch, prediction).labels() if is_labelled else prediction.mean  # type: ignore[attr-defined]
+        values = sampled_for(values.float() if size else values.float().flatten(1), padded_size, size, math.nan)
+        return pooled(values.nan_to_num(0, 0, 0), 2) / pooled(values.isfinite().float(), 2)
 
     def nll(self, selected: Tensor, targets: Tensor) -> Tensor:
         return regression_nll(NOISE_SHAPES[self.noise_shape], *self._mean_and_log_var(selected), targets)

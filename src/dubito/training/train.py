@@ -18,6 +18,7 @@ from dubito.core.files import check_writable
 from dubito.core.modules import matching
 from dubito.core.processes import joined_processes, own_device
 from dubito.models.vae import VAE
+from dubito.predictor.observing import ObserverName, encoder_for
 from dubito.predictor.predictor import Predictor
 from dubito.predictor.saving import settings_of
 from dubito.predictor.wrap import eager_copy, on_device
@@ -47,6 +48,7 @@ def train(
     out: str | PathLike[str] | None = None,
     preset: str | None = None,
     calibrate: bool = True,
+    observer: ObserverName = False,
     held_out: bool = True,
     trained_on: Tensor | None = None,
     half: bool = False,
@@ -69,6 +71,7 @@ def train(
         out: A folder for the predictor and the curves. A run that was stopped there goes on exactly where it was.
         preset: A published recipe, ``"segnet"`` or ``"segnet_basic"``.
         calibrate: End with ``fit`` and, given ``val``, ``calibrate``.
+        observer: For that ``fit``.
         held_out: False if ``model`` may have been trained on ``val`` before.
         trained_on: That attribute of the predictor whose model this is, so that its training images are known too.
         half: Store the weights as float16.
@@ -93,6 +96,7 @@ def train(
     samples = Samples(numbered_as(data, names), predictor.preprocess, recipe, list(heads), objective)
     image = samples.plain_sample(0).image[None].to(predictor.device)
     outlines, most = _outlines(heads, image), max(2, _JUDGED_VALUES // image.numel())
+    encoder_for(predictor, observer, image)  # a failed download shows before the training, not after it
     if first in outlines:
         samples.margins = Framing(predictor).margins(image)
         predictor.class_names = names if names and len(names) == outlines[first][1].shape[1] else predictor.class_names
@@ -125,7 +129,7 @@ def train(
         if processes.is_first:
             model.load_state_dict(progress.best)
             if calibrate and len(data) > 1:
-                _calibrate(predictor, seen.batches().at_most(most), checked, held_out)
+                _calibrate(predictor, seen.batches().at_most(most), checked, held_out, observer)
             progress.finish(partial(_write_pictures, predictor, seen.batches()))
     return predictor
 
@@ -173,11 +177,13 @@ def _settings(predictor: Predictor, samples: Samples, has_val: bool, processes: 
     return settings | {"number of examples": len(samples.items), "val": has_val, "number of processes": processes}
 
 
-def _calibrate(predictor: Predictor, train: PlainBatches, val: Validation | None, held_out: bool) -> None:
+def _calibrate(
+    predictor: Predictor, train: PlainBatches, val: Validation | None, held_out: bool, observer: ObserverName
+) -> None:
     """Hours of training are not thrown away because there is too little to calibrate on."""
     batches, held_out = val.batches if val else None, held_out and bool(val and val.is_held_out)
     try:
-        predictor.fit(train, batches if held_out else None)
+        predictor.fit(train, batches if held_out else None, observer=observer)
         if batches:
             predictor.calibrate(batches, held_out=held_out)
     except DubitoError as error:

@@ -94,6 +94,8 @@ class ValueJudge(Judge):
         rmse = f"RMSE is {ours['rmse']:.4g}, against {plain['rmse']:.4g} for the plain model."
         error = baseline.gain("rmse", plain["rmse"] - ours["rmse"])
         own = baseline.plain_gains if has_variance(plain) else {"ause_total": ordering, "nll": max(likelihood, 0)}
+        if "ause_risk" in ours:
+            orders += f" The risk orders them with an AUSE of {ours['ause_risk']:.3f}."
         return [
             Finding(orders, "ordering errors", ordering, own["ause_total"]),
             Finding(fit, "likelihood", likelihood, own["nll"]),

@@ -17,7 +17,7 @@ from dubito.tasks.views.base import View
 
 DETECTIONS, IDS, UNLISTED = "detections.json", "detections.ids.json", "detections.unlisted.json"
 PROOFREADING = "proofreading.csv"
-_SCORES = ("semantic", "spatial", "count", "hybrid", "total", "aleatoric", "epistemic", "risk")
+_SCORES = ("semantic", "spatial", "count", "hybrid", "total", "aleatoric", "epistemic", "risk", "novelty")
 _STDS_FOR_95 = 2.448
 _MOST_NAMED, _LEAST_DRAWN = 15, 0.25
 _FINE = 16  # OpenCV draws at sixteenths of a pixel with shift=4
