@@ -39,6 +39,7 @@ nav:
   - Understand:
       - methods.md
       - calibration.md
+      - observer.md
       - results.md
       - experiments.md
       - design.md

@@ -287,3 +287,12 @@ def test_bad_options_are_refused_and_change_nothing(options, message):
     assert not predictor.is_fitted
     with pytest.raises(dubito.DubitoError, match="has no observer"):
         dubito.load(model_for("classes"), task="classification", observer=True)
+
+
+def test_a_threshold_from_few_training_images_keeps_its_promise(encoder_folder):
+    predictor = dubito.wrap(model_for("classes"), "classification", "none", **UNIT)
+    rates = [
+        predictor.fit([pictures(20, seed)], observer=encoder_folder, novelty=False)(pictures(100, 9)).unfamiliar
+        for seed in range(5)
+    ]
+    assert torch.cat(rates).float().mean() < 0.15

@@ -85,7 +85,7 @@ def test_slices_go_back_to_where_they_were_cut(size):
 
 
 def test_a_bank_gives_cosine_distances():
-    bank = Bank.fitted(torch.eye(3)[:2].repeat(20, 1) * 5, 1)
+    bank = Bank.fitted(torch.eye(3)[:2].repeat(80, 1) * 5)
     assert_close(bank.distances(torch.tensor([[2.0, 0, 0], [0, 0, 1], [1, 0, 1]])), torch.tensor([0, 1, 1 - 0.5**0.5]))
 
 

@@ -68,6 +68,7 @@ class RiskSamples:
         self._reservoir = Reservoir(PIXELS_KEPT, self._rng)
         self._widths: dict[str, int] = {}
         self._targets = self._images = 0
+        self._is_independent = False
 
     def add(
         self, prediction: ClassPrediction, evidence: Evidence, wrong: Tensor, labelled: Tensor, provoked: bool = False
@@ -80,6 +81,7 @@ class RiskSamples:
             self._add(_joined(named, list(self._widths)), outcomes, labelled)
         self._targets += min(int(labelled.sum()), len(labelled) * PIXELS_AN_IMAGE)
         self._images += len(labelled)
+        self._is_independent = bool(evidence.observation and evidence.observation.is_independent)
 
     def _add(self, inputs: Tensor, outcomes: Tensor, labelled: Tensor) -> None:
         images, pixels = pick_pixels(labelled, PIXELS_AN_IMAGE // len(_EPISTEMIC_FACTORS), self._rng)
@@ -99,6 +101,8 @@ class RiskSamples:
         if OBSERVER_INPUT in self._widths:
             independent = min(count, ROWS_AN_IMAGE * self._images)
             weights = chosen_weights(doubt_at, wrong, provoked.bool(), chance_loss, independent)
+        # A taught head reads the model's own features, so on unfamiliar images it is fooled along with the model.
+        weights = weights if self._is_independent else Weights(weights.familiar)
         named = dict(zip(self._widths, inputs.split(list(self._widths.values()), 1), strict=True))
         names = [name for name in named if weights.familiar or name != OBSERVER_INPUT]
         doubt, shares = doubt_at(weights.familiar), 1 - provoked * (1 - PROVOKED_WEIGHT)

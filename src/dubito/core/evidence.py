@@ -36,6 +36,11 @@ class Observation:
     image_novelty: Tensor | None = None
 
     @property
+    def is_independent(self) -> bool:
+        """Whether it is the observer's own, and not the taught head's."""
+        return self.image_novelty is not None
+
+    @property
     def mean_novelty(self) -> Tensor:
         return self.novelty.flatten(1).mean(1)
 

@@ -36,10 +36,11 @@ class Density:
         return nearest.add_(whitened.square_().sum(-1)).clamp_(min=0)
 
     @classmethod
-    def fitted(cls, rows: Tensor, rng: np.random.Generator) -> "Density":
+    def fitted(cls, rows: Tensor, rng: np.random.Generator, share: float = 1.0) -> "Density":
+        """``rows`` may be a ``share`` of a set, as in cross-validation. Distances then have the scale of the whole's."""
         rows = _directions(rows)
-        count, width = rows.shape
-        centres = rows[rng.choice(count, min(_CENTRES, math.ceil(count / _ROWS_A_CENTRE)), replace=False)]
+        (count, width), whole = rows.shape, len(rows) / share
+        centres = rows[rng.choice(count, min(_CENTRES, math.ceil(whole / _ROWS_A_CENTRE), count), replace=False)]
         for _ in range(_ROUNDS):
             nearest = F.linear(rows, -2 * centres, centres.square().sum(1)).argmin(1)
             # A centre counts as one of its own rows, so that one with no others stays where it is.
@@ -48,7 +49,7 @@ class Density:
         residuals = _bounded(rows - centres[nearest])
         variances, axes = torch.linalg.eigh((residuals.T @ residuals).double() / count)
         # With few rows for each dimension, the smallest variances are mostly chance.
-        floor = variances.mean() * max(1e-3, width / count) + 1e-8
+        floor = variances.mean() * max(1e-3, width / whole) + 1e-8
         whitening = (axes / (variances.clamp(min=0) + floor).sqrt()).float()
         return cls(whitening, centres @ whitening)
 

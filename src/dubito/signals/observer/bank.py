@@ -12,7 +12,7 @@ from dubito.core.records import record
 from dubito.core.seeds import generator
 
 _MOST_VALUES = 2048 * 384  # more centres found unknown objects no better
-_ROWS_FITTED, _ROUNDS = 40_000, 3
+_ROWS_FITTED, _ROWS_A_CENTRE, _ROUNDS = 40_000, 8, 3
 
 
 @record("bank")
@@ -27,9 +27,9 @@ class Bank:
         return 1 - F.linear(directions(rows), self.centres.to(rows.device).float()).amax(-1)
 
     @classmethod
-    def fitted(cls, rows: Tensor, rows_a_centre: int) -> "Bank":
+    def fitted(cls, rows: Tensor) -> "Bank":
         rows = directions(rows[generator(0).permutation(len(rows))[:_ROWS_FITTED]])
-        centres = rows[: min(math.ceil(len(rows) / rows_a_centre), _MOST_VALUES // rows.shape[1])]
+        centres = rows[: min(math.ceil(len(rows) / _ROWS_A_CENTRE), _MOST_VALUES // rows.shape[1])]
         for _ in range(_ROUNDS):
             nearest = torch.cat([F.linear(part, centres).argmax(1) for part in rows.split(4096)])
             centres = directions(centres.index_add(0, nearest, rows))

@@ -18,6 +18,7 @@ from dubito.core.protocols import Task
 from dubito.core.reservoir import Reservoir
 from dubito.core.seeds import generator
 from dubito.engines.hooks import FeatureHook
+from dubito.signals.density import Density, narrowed
 from dubito.signals.feature_sample import Sampled, folds_of
 from dubito.signals.learning import TileFeatures
 from dubito.signals.novelty import alarm_threshold
@@ -27,12 +28,11 @@ from dubito.signals.observer.encoder import Encoder, Features
 from dubito.signals.observer.probe import cells_for, fit_probe
 from dubito.signals.observer.signal import Observer
 from dubito.signals.observer.slices import Slicing
-from dubito.signals.observer.teacher import Banks, Scale, Teacher, as_patch
+from dubito.signals.observer.teacher import PICTURE_WIDTH, Banks, Scale, Teacher, as_patch
 from dubito.signals.origins import Origin
 
 # An image counts as its patches. An answer for the whole image is learned from far less of each, so it takes more.
 _PATCHES_KEPT, _PATCHES_FOR_WHOLE_IMAGES, _BYTES_KEPT = 400_000, 1_200_000, 2**30
-_PATCHES_A_CENTRE, _PICTURES_A_CENTRE = 8, 2
 _VALUES_AT_ONCE, _MOST_HELD_OUT, _PASTED_SHARE = 600_000, 2000, 0.4
 
 
@@ -201,14 +201,14 @@ def _with_patches(examples: Sequence[_Example]) -> list[_Example]:
     return [each for each in examples if each.features and each.features.deepest.numel()]
 
 
-def _banks(examples: Sequence[_Example]) -> Banks:
+def _banks(examples: Sequence[_Example], share: float = 1.0) -> Banks:
     features = [each.features for each in examples if each.features]
     step = 1 + sum(each.deepest.shape[:3].numel() for each in features) // 60_000
     rng = generator(0)
     rows = (each.deepest.flatten(0, 2) for each in features)
     patches = torch.cat([each[rng.permutation(len(each))[::step]] for each in rows])
-    pictures = torch.cat([each.whole for each in features])
-    return Banks(Bank.fitted(patches, _PATCHES_A_CENTRE), Bank.fitted(pictures, _PICTURES_A_CENTRE))
+    pictures = narrowed(torch.cat([each.whole for each in features]), PICTURE_WIDTH)
+    return Banks(Bank.fitted(patches), Density.fitted(pictures, rng, share))
 
 
 def _statistics(banks: Banks, features: Features, count: int) -> Tensor:
@@ -221,6 +221,6 @@ def _cross_statistics(examples: Sequence[_Example]) -> Tensor:
     for fold in set(folds.tolist()):
         own, others = (list(compress(examples, picked)) for picked in (folds == fold, folds != fold))
         if _with_patches(others):
-            banks = _banks(others)
+            banks = _banks(others, len(others) / len(examples))
             parts += [_statistics(banks, each.features, each.slicing.count) for each in _with_patches(own)]  # type: ignore[arg-type]
     return torch.cat(parts)

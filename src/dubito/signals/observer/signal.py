@@ -22,7 +22,7 @@ from dubito.signals.observer.teacher import Teacher
 # Chosen on the validation images of SegmentMeIfYouCan.
 _OWN_WEIGHT, _BACKGROUND_WEIGHT = 1.0, 0.5
 _USUAL_NOVELTY, _SPREADS_A_UNIT = 0.6, 6.0
-_IMAGE_OFFSET = 6.0  # in spreads. It sets how fast an image's novelty grows past the threshold
+_IMAGE_OFFSET = 3.0  # in spreads. It sets how fast an image's novelty grows past the threshold
 _NEIGHBOURHOOD = 4  # cells
 
 

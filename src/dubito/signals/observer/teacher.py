@@ -10,12 +10,13 @@ from dubito.core.levels import Levels
 from dubito.core.links import Link
 from dubito.core.maps import pooled
 from dubito.core.records import record
+from dubito.signals.density import Density, narrowed
 from dubito.signals.observer.bank import Bank, directions
 from dubito.signals.observer.encoder import Encoder, Features
 from dubito.signals.observer.probe import Probe
 from dubito.signals.observer.slices import Slicing
 
-_WORST_SHARE = 0.01
+PICTURE_WIDTH, _WORST_SHARE = 384, 0.01
 # Chosen on the validation images of SegmentMeIfYouCan.
 _ENTROPY_WEIGHT, _LIKENESS_TEMPERATURE = 0.6, 0.1
 
@@ -40,17 +41,18 @@ class Scale:
 @record("banks")
 @dataclass(frozen=True)
 class Banks:
+    """Whole pictures get a Mahalanobis distance: a new style shows in directions that hardly vary in training."""
+
     of_patches: Bank
-    of_pictures: Bank
+    of_pictures: Density
 
     def statistics(self, distances: Tensor, whole: Tensor, count: int) -> Tensor:
         """(B, 3) for inputs of ``count`` pictures each: the mean of the patches' ``distances``, that of the worst of
         them, which shows a small thing, and the distance of the ``whole`` picture."""
         distances = distances.reshape(len(whole) // count, -1)
         worst = distances.topk(max(1, round(_WORST_SHARE * distances.shape[1]))).values
-        return torch.stack(
-            [distances.mean(1), worst.mean(1), self.of_pictures.distances(whole).view(-1, count).mean(1)], 1
-        )
+        of_pictures = self.of_pictures.distances(narrowed(whole.float(), PICTURE_WIDTH)).sqrt().view(-1, count)
+        return torch.stack([each.mean(1) for each in (distances, worst, of_pictures)], 1)
 
 
 @record("teacher")
