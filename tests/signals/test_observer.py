@@ -257,6 +257,7 @@ def test_fitting_again_keeps_or_drops_what_still_holds(encoder_folder):
     predictor, images = observed("classes", encoder_folder), data("classes", 2)[0][0]
     one_pass = predictor.with_observer(False).fit(data("classes", 5))
     assert not one_pass.observer.is_on and one_pass.observer.threshold is None and one_pass(images).risk is not None
+    assert "serves only the risk" in one_pass.notes[-1]
     predictor.fit(data("classes", 5))
     assert predictor.observer.is_on and predictor.calibration is None and "calibrate again" in predictor.notes[-1]
     assert predictor.fit(data("classes", 5), observer=False).observer is None
@@ -276,7 +277,7 @@ def test_each_training_image_is_encoded_once_and_their_number_is_bounded(encoder
     [
         ({"observer": "no_such_model"}, "no folder and no pretrained model"),
         ({"observer": "./nowhere"}, "has no config.json"),
-        ({"observer": 3}, "observer is a int"),
+        ({"observer": 3}, "observer is 3"),
         ({"unlabelled": [torch.rand(1, 3, 24, 24)]}, "give observer=True"),
     ],
 )

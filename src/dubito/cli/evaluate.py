@@ -98,7 +98,8 @@ def _evaluate_anomalies(
     examples = open_split(data, split, task="segmentation", pixel_range=predictor.preprocess.pixel_range)
     refuse_replacing(outputs, options.files_of(model))
     refuse_replacing_data(outputs, data, examples)
-    examples.check(2)
+    if (classes := examples.check()) > 2:
+        raise DubitoError(f"The masks hold {classes} classes; for --anomalies, give 1 for the unknown and 0 elsewhere.")
     with progress_bar("Evaluating") as advance:
         metrics = _as_json(evaluate_anomalies(predictor, SplitLoader(examples, predictor.prepare, advance), seed))
     metrics["verdict"] = anomaly_verdict(metrics)

@@ -85,6 +85,8 @@ def fit(
         predictor = _student(replace(options, observer=None), model or ["street"], teacher, more)
         chosen, observer = FitData(training), encoder or options.observer
         if data:
+            if not observer:
+                print("Fitting without an observer. --observer adds one, which finds more errors at a higher cost.")
             predictor = predictor.unfitted()
             chosen = choose_data(predictor, data, split, val_split, held_out, training, depth_scale)
             chosen.check(coverage)

@@ -46,7 +46,8 @@ def fitted(predictor: Pipeline, train: Iterable[Any], val: Iterable[Any] | None,
     recorded, val = RecordedBatches(repeatable(train) if learns else train), None if val is None else repeatable(val)
     first = opening_of(rest := iter(recorded), QUICK_VALUES)
     opening = opening_of(iter(TiledBatches(first, predictor.tiles_for)), QUICK_VALUES)
-    encoder = encoder_for(predictor, options.observer, opening[0].images)
+    asked = options.observer if options.novelty else options.observer or False
+    encoder = encoder_for(predictor, asked, opening[0].images)
     if options.unlabelled is not None and not encoder:
         raise DubitoError("Unlabelled images are for an observer to teach on; give observer=True, or leave them out.")
     hooks = _hooks(predictor, opening[0].images[:2], options, encoder is not None)
@@ -128,8 +129,16 @@ def _learn_signals(
     if observing:
         own = next((each.stricter_threshold for each in learned if isinstance(each, Novelty)), None)
         images = padded_images(bare, held_out) if held_out else ()
-        learned.append(observing.fitted(images, unlabelled_sample(bare, options.unlabelled), rate, own))
+        learned.append(
+            observing.fitted(images, unlabelled_sample(bare, observing.encoder, options.unlabelled), rate, own)
+        )
     # A risk that is already learned goes on reading the classifiers that it was learned with.
     earlier = predictor.replacing_observer(threshold=None, is_on=False).signals if predictor.calibration else ()
     kept = [each for each in earlier if each.predicts_classes or each.knows_task]
+    had_observer = predictor.observer is not None
     predictor.signals = list({each.name: each for each in (*bare.signals, *learned, *kept)}.values())
+    if had_observer and not observing:
+        fate = "now serves only the risk" if predictor.observer else "is gone"
+        predictor.notes.append(f"The observer was fitted on other images, and {fate}; to renew it, give observer=True.")
+    if predictor.observer and options.unlabelled is not None and not predictor.observer.student:
+        predictor.notes.append("The model's features are not read, so no head was taught on the unlabelled images.")

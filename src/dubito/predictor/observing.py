@@ -28,7 +28,7 @@ from dubito.signals.observer.slices import Slicing
 ObserverName = bool | str | PathLike[str] | None
 
 _LEAST_PATCHES, _LEAST_PATCHES_FOR_MAPS = 144, 400
-_PATCHES_JUDGED, _UNLABELLED_BYTES = 300_000, 2**32
+_PATCHES_JUDGED, _PATCHES_TAUGHT, _BYTES_KEPT, _IMAGES_AT_ONCE = 300_000, 1_000_000, 2**31, 64
 
 
 def encoder_for(predictor: Pipeline, asked: ObserverName, images: Tensor) -> Encoder | None:
@@ -38,7 +38,7 @@ def encoder_for(predictor: Pipeline, asked: ObserverName, images: Tensor) -> Enc
     if asked is None or asked is False:
         return None
     if not isinstance(asked, (bool, str, PathLike)):
-        raise DubitoError(f"observer is a {type(asked).__name__}; give True, an encoder's name, or its folder.")
+        raise DubitoError(f"observer is {asked!r}; give True, an encoder's name, or its folder.")
     if images.ndim not in (4, 5):
         raise DubitoError(f"The observer looks at images and volumes, not at {tuple(images.shape)}; leave it out.")
     least = _LEAST_PATCHES_FOR_MAPS if _gives_maps(predictor, images) else _LEAST_PATCHES
@@ -60,11 +60,23 @@ def observer_learner(
     return ObserverLearner(encoder, levels, predictor.task, _gives_maps(predictor, images), features_of, report)
 
 
-def unlabelled_sample(predictor: Pipeline, batches: Iterable[Any] | None) -> list[Tensor]:
-    """Batches of one, as many as fit in memory."""
-    kept = Reservoir(_UNLABELLED_BYTES, generator(0), slack=0.1)
-    for batch in () if batches is None else TiledBatches(batches, predictor.tiles_for):
-        kept.add([each.to("cpu", copy=True) for each in batch.images.split(1)], sizes=batch.images[0].nbytes)
+def unlabelled_sample(predictor: Pipeline, encoder: Encoder, batches: Iterable[Any] | None) -> list[Tensor]:
+    """Batches of one."""
+    tiled = () if batches is None else TiledBatches(batches, predictor.tiles_for)
+    images = (Batch(each.images.cpu()) for each in tiled)
+    return [image for each in _sample(predictor, encoder, images, _PATCHES_TAUGHT) for image in each.images.split(1)]
+
+
+def _sample(predictor: Pipeline, encoder: Encoder, batches: Iterable[Batch], patches: int) -> list[Batch]:
+    """A random part of the batches, with at most so many patches, and in bounded memory."""
+    kept = Reservoir(patches, generator(0), slack=0.1)
+    for batch in batches:
+        slicing, count = Slicing(batch.images.shape[2:]), len(batch.images)
+        own = slicing.count * math.prod(encoder.grid_for(slicing.picture_size, predictor.device))
+        held = sum(each.nbytes for each in (batch.images, batch.targets, batch.depth) if each is not None) // count
+        for start in range(0, count, _IMAGES_AT_ONCE):
+            part = batch.subset(range(start, min(start + _IMAGES_AT_ONCE, count)))
+            kept.add([part], sizes=len(part.images) * max(own, held * patches // _BYTES_KEPT))
     return kept.columns()[0] if kept else []
 
 
@@ -73,15 +85,12 @@ def with_observed_risk(predictor: Pipeline, calibration: Calibration, batches: I
     observer = predictor.observer
     if observer is None or observer.teacher.probe is None:
         return calibration
-    teacher, kept = observer.teacher, Reservoir(_PATCHES_JUDGED, generator(0), slack=0.1)
-    for batch in batches:
-        slicing = Slicing(batch.images.shape[2:])
-        patches = slicing.count * math.prod(teacher.encoder.grid_for(slicing.picture_size, predictor.device))
-        kept.add([batch.copy()], sizes=patches * len(batch.images))
+    teacher = observer.teacher
+    sample = _sample(predictor, teacher.encoder, batches, _PATCHES_JUDGED)
 
     def results(is_on: bool) -> Results:
         form, rng = predictor.variant(calibration=calibration).with_observer(is_on), generator(1)
-        for batch in kept.columns()[0]:
+        for batch in sample:
             for each in (batch, replace(batch, images=provoked(batch.images, teacher.levels, rng), is_provoked=True)):
                 prediction, evidence = form.with_evidence(each.images, Request(quick_observer=True))
                 prediction = form.calibrated(prediction, evidence)

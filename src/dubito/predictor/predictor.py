@@ -161,7 +161,7 @@ class Predictor(Pipeline):
     @property
     def gives_novelty(self) -> bool:
         """By the model's own features, or by an observer."""
-        return bool(self.novelty or (self.observer and self.observer.is_on))
+        return bool(self.novelty or (self.observer and self.observer.is_on and self.observer.threshold is not None))
 
     def _without_stale_parts(self) -> Self:
         if not self.is_stale():

@@ -153,7 +153,8 @@ class PredictorState:
             return self.replacing_observer(is_on=is_on)
         if is_on:
             raise DubitoError(
-                "This predictor has no observer; give it one with fit(train, observer=True), or dubito fit --observer."
+                "This predictor has no observer, or lost it with its other fitted parts; give it one with "
+                "fit(train, observer=True), or dubito fit --observer."
             )
         return self
 

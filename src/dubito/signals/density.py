@@ -37,7 +37,7 @@ class Density:
 
     @classmethod
     def fitted(cls, rows: Tensor, rng: np.random.Generator, share: float = 1.0) -> "Density":
-        """``rows`` may be a ``share`` of a set, as in cross-validation. Distances then have the scale of the whole's."""
+        """``rows`` may be a ``share`` of a set, as in cross-validation. Distances then keep the whole's scale."""
         rows = _directions(rows)
         (count, width), whole = rows.shape, len(rows) / share
         centres = rows[rng.choice(count, min(_CENTRES, math.ceil(whole / _ROWS_A_CENTRE), count), replace=False)]

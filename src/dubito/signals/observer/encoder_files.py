@@ -45,7 +45,7 @@ def downloaded(repository: str, revision: str | None) -> Path:
     except Exception as error:  # the hub's errors and the network's share no base
         raise DubitoError(
             f"Cannot download the observer's encoder, {repository} ({first_line(error)[:120]}); check the name and the "
-            "connection. Without a network, give a folder with its config.json and model.safetensors to fit, use a "
+            "connection. Without a network, fit with a folder that has its config.json and model.safetensors, use a "
             "predictor that was saved with encoder=True (--save-encoder), or open this one with observer=False "
             "(--no-observer)."
         ) from error

@@ -14,6 +14,7 @@ from dubito.calibration.provoking import provoked, random_regions
 from dubito.core.errors import DubitoError
 from dubito.core.levels import Levels
 from dubito.core.maps import resized
+from dubito.core.opencv import cv2
 from dubito.core.protocols import Task
 from dubito.core.reservoir import Reservoir
 from dubito.core.seeds import generator
@@ -33,6 +34,7 @@ from dubito.signals.origins import Origin
 
 # An image counts as its patches. An answer for the whole image is learned from far less of each, so it takes more.
 _PATCHES_KEPT, _PATCHES_FOR_WHOLE_IMAGES, _BYTES_KEPT = 400_000, 1_200_000, 2**30
+_JPEG_QUALITIES = 70, 98
 _VALUES_AT_ONCE, _MOST_HELD_OUT, _PASTED_SHARE = 600_000, 2000, 0.4
 
 
@@ -68,7 +70,7 @@ class ObserverLearner:
         features_of: Callable[[Tensor], tuple[Tensor, Mapping[FeatureHook, Tensor]]],
         report: Callable[[str, float, float], None],
     ) -> None:
-        self._encoder, self._levels, self._task, self._gives_maps = encoder, levels, task, gives_maps
+        self.encoder, self._levels, self._task, self._gives_maps = encoder, levels, task, gives_maps
         self._features_of, self._report, self._device = features_of, report, torch.device("cpu")
         self._capacity = _PATCHES_KEPT if gives_maps else _PATCHES_FOR_WHOLE_IMAGES
         self._kept = Reservoir(self._capacity, slack=0.2)
@@ -78,7 +80,7 @@ class ObserverLearner:
         if not picked:
             return
         slicing, self._device = Slicing(seen.images.shape[2:]), seen.images.device
-        grid = self._encoder.grid_for(slicing.picture_size, self._device)
+        grid = self.encoder.grid_for(slicing.picture_size, self._device)
         targets = self._targets(seen, slicing, grid)
         for index in picked:
             own = None if targets is None else targets.chunk(len(seen.images))[index].to("cpu", copy=True)
@@ -119,7 +121,7 @@ class ObserverLearner:
         room = _PATCHES_KEPT
         for images in _stacked(each.images for each in examples):
             slicing = Slicing(images.shape[2:])
-            found = self._encoder(self._levels.rgb(slicing.cut(images.to(self._device))), bfloat16=True)
+            found = self._familiar_features(images, len(done))
             patches = (found.patches if self._gives_maps else found.deepest).half().cpu()
             for own, whole in zip(patches.split(slicing.count), found.whole.cpu().split(slicing.count), strict=True):
                 own = own.clone() if room > 0 else own[:, :0].clone()
@@ -129,6 +131,13 @@ class ObserverLearner:
             self._report("Encoding the training images", len(done), len(examples))
         return done
 
+    def _familiar_features(self, images: Tensor, number: int) -> Features:
+        """Every other picture is compressed first. The encoder notices that, and it must not count as unfamiliar."""
+        pictures = self._levels.rgb(Slicing(images.shape[2:]).cut(images.cpu()))
+        for index in range(1 - number % 2, len(pictures), 2):
+            pictures[index] = _compressed(pictures[index], int(generator(number + index).integers(*_JPEG_QUALITIES)))
+        return self.encoder(pictures.to(self._device), bfloat16=True)
+
     def _teacher(self, examples: Sequence[_Example]) -> Teacher:
         link, probe = self._task.probe_link, None
         if link:
@@ -136,7 +145,7 @@ class ObserverLearner:
             inputs = [picture for each in examples for picture in self._probe_inputs(each)]
             probe = fit_probe(inputs, targets, (link := link.fitted(targets)).loss)
         blank = Scale(torch.zeros(()), torch.ones(()))
-        teacher = Teacher(self._encoder, self._levels, link, probe, self._gives_maps, _banks(examples), blank, blank)
+        teacher = Teacher(self.encoder, self._levels, link, probe, self._gives_maps, _banks(examples), blank, blank)
         some = _with_patches(examples)[:100]
         doubts = (teacher.answers_and_doubts(each.features, each.slicing)[1] for each in some)  # type: ignore[arg-type]
         return replace(teacher, patch_scale=Scale.of(torch.cat([each.flatten(0, 2) for each in doubts])))
@@ -149,7 +158,7 @@ class ObserverLearner:
         parts: list[Tensor] = []
         for images in _stacked(islice((image for batch in held_out for image in batch.split(1)), _MOST_HELD_OUT)):
             slicing = Slicing(images.shape[2:])
-            features = self._encoder(self._levels.rgb(slicing.cut(images.to(self._device))), bfloat16=True)
+            features = self._familiar_features(images, sum(map(len, parts)))
             parts.append(_statistics(teacher.banks, features, slicing.count).cpu())
         return torch.cat(parts) if sum(map(len, parts)) >= 10 else None
 
@@ -188,6 +197,12 @@ class ObserverLearner:
         other = resized(pool[int(rng.integers(len(pool)))].float(), images.shape[2:])
         other = other if is_foreign else provoked(other.flip(2), self._levels, rng)
         return images.float().lerp(other, random_regions(images, rng.uniform(0.02, 0.3), rng)).to(images)
+
+
+def _compressed(picture: Tensor, quality: int) -> Tensor:
+    pixels = (picture.flip(0).permute(1, 2, 0) * 255).round().byte().contiguous().numpy()
+    pixels = cv2.imdecode(cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, quality])[1], cv2.IMREAD_COLOR)
+    return torch.from_numpy(pixels).permute(2, 0, 1).flip(0) / 255
 
 
 def _stacked(images: Iterable[Tensor]) -> Iterator[Tensor]:

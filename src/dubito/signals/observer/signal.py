@@ -53,6 +53,7 @@ class Observer(Signal):
 
     def describe(self) -> str:
         name = self.teacher.encoder.name
+        name += " (for the risk only)" * (self.threshold is None)
         return f"observer {name}" if self.is_on else f"a one-pass head taught by {name}" if self.student else ""
 
     def observe(self, evidence: Evidence) -> Observation | None:
