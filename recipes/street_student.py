@@ -30,6 +30,7 @@ from recipes.street_teacher import CLASSES, COMPONENTS
 
 RECIPE = Recipe(crop=(256, 320), zoom=(0.65, 1.7), focus=0.6, learning_rate=3e-3, settle=0.07)
 FROZEN = ("conv_stem", "bn1", "blocks.0", "blocks.1.0")
+START_SHARE = 0.4
 STRIDE = 8  # of the teacher's maps
 SMALL_CLASSES = (2, 6, 7, 8, 9, 10)
 RENDERED_SHARE, RENDERED_FRAMES = 0.04, 150
@@ -200,6 +201,10 @@ def main(teacher: Path, start: Path, out: Path, steps: int) -> None:
     for layer in wide:
         del layer.forward
     student.eval().to(memory_format=torch.contiguous_format)
+    # Weights between the start and the end did better than either, on val and on other cameras.
+    for name, first in dubito.load(start).model.state_dict().items():
+        if first.is_floating_point():
+            predictor.model.state_dict()[name].lerp_(first, START_SHARE)
     predictor.save(out)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import dubito
+from dubito.core.records import flattened
 from dubito.data.layouts import open_split
 from dubito.data.loader import SplitLoader, evenly_spaced
 from dubito.data.render import UNKNOWN, render_drive
@@ -14,8 +15,10 @@ def street():
     return dubito.load("street")
 
 
-def test_it_fits_in_the_package():
-    assert sum(path.stat().st_size for path in (Path(dubito.__file__).parent / "models/street").iterdir()) < 10e6
+def test_it_fits_in_the_package(street):
+    whole = sum(path.stat().st_size for path in (Path(dubito.__file__).parent / "models/street").iterdir())
+    of_observer = sum(each.nbytes for each in flattened({"teacher": street.observer.teacher})[1].values())
+    assert whole - of_observer < 10e6 and of_observer < 5e6 and not street.observer.is_on
 
 
 def test_it_knows_the_street_and_not_the_animal(street):
@@ -37,3 +40,11 @@ def test_on_real_frames(street, real_data):
     metrics = dubito.evaluate(street, SplitLoader(frames, street.prepare))
     assert metrics["miou"] > 0.65 and metrics["ece"] < 0.015 and metrics["auroc_risk"] > metrics["auroc_total"] + 0.02
     assert street.predict(min((real_data / "nyuv2/train/images").iterdir())).unfamiliar
+
+
+def test_its_observer_finds_real_unknown_objects(real_data):
+    """It downloads the encoder."""
+    street = dubito.load("street", observer=True, samples=2)
+    loader = SplitLoader(open_split(real_data / "anomalies/smiyc_anomaly").subset([1, 2, 7]), street.prepare)
+    found = dubito.evaluate(street, loader, anomalies=True)
+    assert found["ap"] > 0.7 and found["ap"] > 2 * found["plain"]["ap"] and found["unfamiliar"] == 1
