@@ -45,6 +45,6 @@ def test_on_real_frames(street, real_data):
 def test_its_observer_finds_real_unknown_objects(real_data):
     """It downloads the encoder."""
     street = dubito.load("street", observer=True, samples=2)
-    loader = SplitLoader(open_split(real_data / "anomalies/smiyc_anomaly").subset([1, 2, 7]), street.prepare)
+    loader = SplitLoader(open_split(real_data / "anomalies/smiyc_anomaly", None).subset([1, 2, 7]), street.prepare)
     found = dubito.evaluate(street, loader, anomalies=True)
     assert found["ap"] > 0.7 and found["ap"] > 2 * found["plain"]["ap"] and found["unfamiliar"] == 1
