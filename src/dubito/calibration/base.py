@@ -1,7 +1,7 @@
 """What the calibrations of all tasks share."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from torch import Tensor
@@ -65,6 +65,10 @@ class Calibration:
     def with_observation(self, results: Results) -> Self:
         """With its risk learned anew, from results that have an observation. Half of them are provoked."""
         raise NotImplementedError
+
+    def without_risk(self) -> Self:
+        """For results that need no signals."""
+        return replace(self, risk=None) if getattr(self, "risk", None) else self  # type: ignore[call-arg]
 
     def for_training_images(self) -> Self | None:
         """The part that still holds if the model had trained on the images."""

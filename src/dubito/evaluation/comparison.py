@@ -98,8 +98,9 @@ class Comparison:
         sample = self.state.sample.columns(by_key=True)[0] if self.state.sample else []
         labelled = [batch for batch in sample if known(batch.labels()).any()]
         if len(counts) > 1 and labelled:
-            one_pass = self.predictor.with_observer(False)  # an observer changes none of these figures
-            results = {count: self._measured(one_pass.variant(samples=count), labelled) for count in counts}
+            bare = self.predictor.unfitted()  # these figures read neither the signals nor the risk
+            bare.calibration = self.predictor.calibration and self.predictor.calibration.without_risk()
+            results = {count: self._measured(bare.variant(samples=count), labelled) for count in counts}
             plain = self._measured(self._plain, labelled)
             for key, title in self._judge.against_draws.items():
                 by_draws = {count: result[key] for count, result in results.items()}
