@@ -201,8 +201,8 @@ class ObserverLearner:
 
 def _compressed(picture: Tensor, quality: int) -> Tensor:
     pixels = (picture.flip(0).permute(1, 2, 0) * 255).round().byte().contiguous().numpy()
-    pixels = cv2.imdecode(cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, quality])[1], cv2.IMREAD_COLOR)
-    return torch.from_numpy(pixels).permute(2, 0, 1).flip(0) / 255
+    encoded = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, quality])[1]
+    return torch.as_tensor(cv2.imdecode(encoded, cv2.IMREAD_COLOR)).permute(2, 0, 1).flip(0) / 255
 
 
 def _stacked(images: Iterable[Tensor]) -> Iterator[Tensor]:
