@@ -13,6 +13,8 @@ from dubito.core.maps import Maps
 Results = Iterable[tuple[Any, Evidence, Batch]]
 """Predictions for held-out batches, whose targets are lined up with them."""
 
+LACKS_INPUTS = "The risk was learned with features that this call did not give; calibrate again."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
@@ -67,9 +69,26 @@ class Calibration:
         raise NotImplementedError
 
     def without_risk(self) -> Self:
-        """For results that need no signals."""
-        return replace(self, risk=None) if getattr(self, "risk", None) else self  # type: ignore[call-arg]
+        """Without any risk that reads the signals."""
+        return self
 
     def for_training_images(self) -> Self | None:
         """The part that still holds if the model had trained on the images."""
         return None
+
+
+class WithRiskModel(Calibration):
+    """Its field ``risk`` is None, or a learned model that has the observer's ``weight``."""
+
+    risk: Any
+
+    @property
+    def gives_risk(self) -> bool:
+        return self.risk is not None
+
+    @property
+    def observer_weight(self) -> float:
+        return self.risk.weight if self.risk else 0.0
+
+    def without_risk(self) -> Self:
+        return replace(self, risk=None)  # type: ignore[call-arg]

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from dubito.calibration.base import Calibration, Results
+from dubito.calibration.base import Results, WithRiskModel
 from dubito.calibration.conformal import Misses
 from dubito.calibration.risk import RiskModel, RiskSamples
 from dubito.calibration.seen import NO_PROMISE
@@ -25,7 +25,7 @@ _TEMPERATURES = (0.05, 50.0)
 
 @record("class_calibration")
 @dataclass(frozen=True)
-class ClassCalibration(Calibration):
+class ClassCalibration(WithRiskModel):
     """The temperature divides each draw's logits, so total = aleatoric + epistemic still holds."""
 
     temperature: float = 1.0
@@ -35,14 +35,6 @@ class ClassCalibration(Calibration):
 
     def before(self, decoded: Maps) -> Maps:
         return replace(decoded, values=decoded.values.to(decoded.dtype) / self.temperature)
-
-    @property
-    def gives_risk(self) -> bool:
-        return self.risk is not None
-
-    @property
-    def observer_weight(self) -> float:
-        return self.risk.weight if self.risk else 0.0
 
     def after(self, prediction: ClassPrediction, evidence: Evidence) -> ClassPrediction:
         risk = self.risk(prediction, evidence) if self.risk else None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dubito.calibration import risk
-from dubito.calibration.base import Results
+from dubito.calibration.base import LACKS_INPUTS, Results
 from dubito.calibration.mixing import PROVOKED_WEIGHT, chosen_weights, distrust, size_loss, unbiased
 from dubito.calibration.network import SmallNetwork, fit_network
 from dubito.core.errors import DubitoError
@@ -77,7 +77,7 @@ def fit_error_size(results: Results) -> ErrorSize:
 def _columns(prediction: RegressionPrediction, evidence: Evidence, units: Tensor) -> Tensor:
     """(B, C, *, 6): the error by the variance and by the observer, the value, and three measures of the unfamiliar."""
     if (seen := evidence.observation) is None or seen.answers is None:
-        raise DubitoError("The risk was learned with features that this call did not give; calibrate again.")
+        raise DubitoError(LACKS_INPUTS)
     mean, size = prediction.mean, prediction.map_size
     if size:
         answers, novelty = (evidence.resized(each, evidence.stride, size) for each in (seen.answers, seen.novelty))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dubito.calibration.base import Calibration, Results
+from dubito.calibration.base import LACKS_INPUTS, Calibration, Results
 from dubito.calibration.conformal import Misses
 from dubito.calibration.mixing import chance_loss
 from dubito.calibration.regression import fit_variance
@@ -163,7 +163,7 @@ def _risk_inputs(found: ObjectPrediction, with_observer: bool = False) -> Tensor
     inputs = [torch.ones_like(doubt), found.confidence.logit(1e-6), doubt, 1 - found.count]
     if with_observer:
         if found.support is None:
-            raise DubitoError("The risk was learned with features that this call did not give; calibrate again.")
+            raise DubitoError(LACKS_INPUTS)
         novelty = torch.zeros_like(doubt) if found.novelty is None else found.novelty.log().clamp(-1, 2)
         inputs += [found.support.logit(1e-3), novelty]
     return torch.stack(inputs, 1)

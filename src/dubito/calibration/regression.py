@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from dubito.calibration.base import Calibration, Results
+from dubito.calibration.base import Results, WithRiskModel
 from dubito.calibration.conformal import Misses
 from dubito.calibration.error_size import ErrorSize, fit_error_size
 from dubito.calibration.seen import NO_PROMISE
@@ -23,7 +23,7 @@ _TINY = 1e-30
 
 @record("regression_calibration")
 @dataclass(frozen=True)
-class RegressionCalibration(Calibration):
+class RegressionCalibration(WithRiskModel):
     """For each output: a ``scale`` on both variances, and a ``noise`` variance where the model predicts none."""
 
     scale: Sequence[float] = (1.0,)
@@ -31,14 +31,6 @@ class RegressionCalibration(Calibration):
     interval_stds: float | None = None
     noise_shape: str = "gaussian"
     risk: ErrorSize | None = None
-
-    @property
-    def gives_risk(self) -> bool:
-        return self.risk is not None
-
-    @property
-    def observer_weight(self) -> float:
-        return self.risk.weight if self.risk else 0.0
 
     def after(self, prediction: RegressionPrediction, evidence: Evidence) -> RegressionPrediction:
         mean = prediction.mean

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubito.calibration.base import LACKS_INPUTS
 from dubito.calibration.mixing import PROVOKED_WEIGHT, Weights, chance_loss, chosen_weights, distrust, unbiased
 from dubito.calibration.network import Schedule, SmallNetwork, fit_network
 from dubito.core.errors import DubitoError
@@ -146,5 +147,5 @@ def _inputs(prediction: ClassPrediction, evidence: Evidence) -> dict[str, Tensor
 
 def _joined(inputs: Mapping[str, Tensor], names: Sequence[str]) -> Tensor:
     if not inputs.keys() >= set(names):
-        raise DubitoError("The risk was learned with features that this call did not give; calibrate again.")
+        raise DubitoError(LACKS_INPUTS)
     return torch.cat([inputs[name].expand(-1, -1, *inputs["softmax"].shape[2:]) for name in names], 1)

@@ -35,6 +35,7 @@ from dubito.signals.origins import Origin
 # An image counts as its patches. An answer for the whole image is learned from far less of each, so it takes more.
 _PATCHES_KEPT, _PATCHES_FOR_WHOLE_IMAGES, _BYTES_KEPT = 400_000, 1_200_000, 2**30
 _JPEG_QUALITIES = 70, 98
+_POSITIVE_SHIFT = 10  # ``alarm_threshold`` compares ratios, so it needs scores above 0
 _VALUES_AT_ONCE, _MOST_HELD_OUT, _PASTED_SHARE = 600_000, 2000, 0.4
 
 
@@ -102,8 +103,8 @@ class ObserverLearner:
         statistics = _cross_statistics(examples) if statistics is None else statistics
         teacher = replace(teacher, image_scale=Scale.of(statistics))
         # Where the model has a novelty of its own, each of the two may raise half of the false alarms.
-        scores = teacher.image_scale(statistics).amax(1) + 10
-        threshold = float(alarm_threshold(scores, rate / 2 if own_threshold else rate)) - 10
+        scores = teacher.image_scale(statistics).amax(1) + _POSITIVE_SHIFT
+        threshold = float(alarm_threshold(scores, rate / 2 if own_threshold else rate)) - _POSITIVE_SHIFT
         taught = self._student(teacher, examples, unlabelled)
         return Observer(teacher, taught, threshold, own_threshold or 1.0, rate)
 
